@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install quickstart test lint lock
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+quickstart: install
+	$(BIN)/kexp run experiment=quickstart
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+# torch and Triton are locked as a pair, to the Triton that this torch release pins.
+lock: install
+	$(BIN)/pip install --quiet uv
+	printf 'torch==2.13.0\ntriton==3.7.1\n' | $(BIN)/uv pip compile pyproject.toml --extra dev --constraints - \
+		--universal --python-version 3.11 --no-header --no-annotate --quiet --output-file requirements.lock

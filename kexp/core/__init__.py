@@ -1,0 +1,1 @@
+"""Plain data that every floor shares. Standard library only."""

@@ -1,0 +1,89 @@
+"""Every file is read and replaced through here, so encodings and crash safety are handled once."""
+
+import codecs
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from kexp.core.errors import InputError
+
+MAX_BYTES = 256 * 2**20  # a recording of vLLM's whole grid is 1 MiB
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8 or UTF-16, plain or gzipped, with LF line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
+        if data.startswith(GZIP_MAGIC):
+            data = _gunzip(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    return _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _gunzip(data: bytes) -> bytes:
+    import gzip  # a server that loads a table never needs these
+    import io
+
+    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+
+
+def _decode(data: bytes, path: Path) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. A repeated key is refused, since either value could be the one meant."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        if len(merged) < len(pairs):
+            key = next(key for key, value in pairs if merged[key] is not value or pairs.count((key, value)) > 1)
+            raise InputError(f"{path}: the key '{key}' appears twice in one object")
+        return merged
+
+    try:
+        content = json.loads(read_text(path), object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the JSON is nested too deeply") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file atomically: a reader, or a crash, sees the old content or the new and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object, indent: int = 2) -> None:
+    write_text(path, json.dumps(content, indent=indent) + "\n")
+
+
+def check_format(found: object, newest: int, where: object) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{where} has no format version, so kexp did not write it")
+    if found > newest:
+        raise InputError(f"{where} has format version {found}, and this kexp reads up to {newest}. Upgrade kexp.")

@@ -1,0 +1,51 @@
+"""Named values that can be a dictionary key: a case, or a config."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeAlias
+
+
+class Point(dict[str, Any]):
+    """A read-only, hashable dict. It equals the plain dict with the same items, and goes into JSON and `**` as one."""
+
+    __slots__ = ("_hash",)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        try:
+            return self._hash
+        except AttributeError:
+            self._hash: int = hash(frozenset(self.items()))
+            return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return Point, (dict(self),)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("cases and configs are read-only; change a copy made with dict(...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+Case: TypeAlias = Point
+Config: TypeAlias = Point
+
+
+def freeze(value: Any) -> Any:
+    """The same value with every list as a tuple and every mapping as a Point."""
+    if isinstance(value, list | tuple):
+        return tuple(map(freeze, value))
+    if isinstance(value, dict):
+        return point(value)
+    return value
+
+
+def point(values: Mapping[str, Any]) -> Point:
+    return Point({name: freeze(value) for name, value in values.items()})
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def spell(values: Mapping[str, Any], separator: str = " ") -> str:
+    """`M=16 dtype=bf16`"""
+    return separator.join(f"{name}={value}" for name, value in values.items())

@@ -1,0 +1,57 @@
+"""The two roles that the runner joins: a strategy proposes configs, and a bench measures them."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from kexp.core.point import Case, Config, Point
+from kexp.core.trial import Timer, Trial
+
+
+class Strategy(Protocol):
+    def ask(self, count: int, tried: Set[Config]) -> list[Config]:
+        """Up to `count` usable configs outside `tried`, which includes those still being measured.
+
+        An empty list ends the search, unless something is still being measured.
+        """
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        """Learn from one config's trials, one for each case that can run it. After a resume, a config may come twice."""
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    """What a bench knows of a case before any trial."""
+
+    default: Config | None = None
+    flops: float | None = None
+    bytes: float | None = None
+    key: Point | None = None
+    """The values by which a table finds this case, where they are not the case itself."""
+
+
+class Bench(Protocol):
+    @property
+    def timer(self) -> Timer: ...
+
+    @property
+    def capacity(self) -> int:
+        """How many configs must be under way to keep the bench busy."""
+
+    @property
+    def provenance(self) -> Mapping[str, str | None]:
+        """The device, software and source on which times depend."""
+
+    def survey(self, cases: Sequence[Case]) -> list[CaseFacts]: ...
+
+    def submit(self, config: Config, cases: Sequence[Case]) -> None:
+        """Start measuring. `collect` will return exactly one trial for each case."""
+
+    def collect(self, timeout_s: float | None) -> list[Trial]:
+        """The trials that have finished, after waiting at most this long for the first."""
+
+    def cancel(self) -> None:
+        """Drop everything that was submitted and not yet collected."""
+
+    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+        """Check the configs, then time them in turns: a trial for each, or only the trial of one that failed."""

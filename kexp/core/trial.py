@@ -1,0 +1,77 @@
+"""A trial: what happened when one config met one case."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kexp.core.point import Case, Config
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    COMPILE_ERROR = "compile_error"
+    OUT_OF_RESOURCES = "out_of_resources"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+class Phase(StrEnum):
+    SEARCH = "search"
+    FINAL = "final"  # rivals timed again in turns
+    PROBE = "probe"  # the same, at a point between two keys of the table
+
+
+class Timer(StrEnum):
+    """Where a time came from. Only the first is a measurement of a GPU made by this run."""
+
+    GPU = "gpu"
+    INTERPRETER = "interpreter"
+    REPLAY = "replay"
+
+
+@dataclass(frozen=True, slots=True)
+class Gain:
+    """The incumbent's time over the winner's, with its confidence interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The outcome of a race, carried by the winner's trial."""
+
+    rivals: tuple[Config, ...]
+    incumbent: Config | None = None
+    incumbent_us: float | None = None
+    gain: Gain | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    case: Case
+    config: Config
+    status: Status
+    time_us: float | None = None
+    error: str | None = None
+    phase: Phase = Phase.SEARCH
+    samples_us: tuple[float, ...] = ()
+    """In a race, the time of each round; rivals' rounds pair up."""
+    baseline_us: float | None = None
+    verdict: Verdict | None = None
+
+    def __post_init__(self) -> None:
+        if self.ok != (self.time_us is not None):
+            raise ValueError(f"a time goes with the status 'ok' and with no other; got '{self.status}'")
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+    @property
+    def time(self) -> float:
+        """The time of a trial that is known to be ok."""
+        assert self.time_us is not None
+        return self.time_us
