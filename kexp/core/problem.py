@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kexp.core.constraints import Constraint
+from kexp.core.errors import InputError
 from kexp.core.point import Case, Config
 from kexp.core.space import Space
 
@@ -22,6 +23,15 @@ class Problem:
     """The kernel's settings, the model's shapes and the `hardware.` figures."""
     only: Mapping[Config, Collection[Case]] | None = None
     """The cases that each config may run on, where something other than a constraint decides that."""
+
+    def validate(self) -> None:
+        """Refuse a constraint with an unknown name, and a space of which no config is left."""
+        known = {*self.space.knobs, *self.context, *(axis for case in self.cases for axis in case)}
+        for constraint in self.space.constraints:
+            constraint.check_names(known)
+        if next(self.shuffled(random.Random(0)), None) is None:
+            rules = "; ".join(constraint.text for constraint in self.space.constraints)
+            raise InputError(f"the space is empty: no config meets the constraints on any case ({rules})")
 
     def allows(self, config: Config, case: Case) -> bool:
         if self.only is not None and case not in self.only.get(config, ()):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kexp.core.point import Case, Config, Point
+from kexp.core.space import Space
 from kexp.core.trial import Timer, Trial
 
 
@@ -16,7 +17,7 @@ class Strategy(Protocol):
         """
 
     def tell(self, trials: Sequence[Trial]) -> None:
-        """Learn from one config's trials, one for each case that can run it. After a resume, a config may come twice."""
+        """Learn from one config's trials, one for each case that can run it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class CaseFacts:
     bytes: float | None = None
     key: Point | None = None
     """The values by which a table finds this case, where they are not the case itself."""
+    allowed: tuple[Config, ...] | None = None
+    """The only configs that may run on this case, where the bench knows of a limit."""
 
 
 class Bench(Protocol):
@@ -42,7 +45,11 @@ class Bench(Protocol):
     def provenance(self) -> Mapping[str, str | None]:
         """The device, software and source on which times depend."""
 
-    def survey(self, cases: Sequence[Case]) -> list[CaseFacts]: ...
+    @property
+    def own_space(self) -> Space | None:
+        """The configs that the subject brings with it: a recording's, or an autotuner's."""
+
+    def survey(self, case: Case) -> CaseFacts: ...
 
     def submit(self, config: Config, cases: Sequence[Case]) -> None:
         """Start measuring. `collect` will return exactly one trial for each case."""

@@ -24,7 +24,9 @@ class Space:
     @classmethod
     def parse(cls, content: object) -> "Space":
         fields = Fields(content, "space", ("name", "knobs", "constraints", "default"))
-        knobs = {name: parse_values(spec, f"space.knobs.{name}") for name, spec in fields.section("knobs").values.items()}
+        knobs = {
+            name: parse_values(spec, f"space.knobs.{name}") for name, spec in fields.section("knobs").values.items()
+        }
         constraints = tuple(Constraint(str(text)) for text in fields.sequence("constraints"))
         default = fields.get("default")
         return cls(knobs, constraints, None if default is None else parse_config(default, "space.default"))
@@ -76,7 +78,9 @@ class Space:
     def definition(self) -> dict[str, Any]:
         """What makes two spaces the same, as JSON."""
         return {
-            "knobs": {name: str(values) if isinstance(values, range) else values for name, values in self.knobs.items()},
+            "knobs": {
+                name: str(values) if isinstance(values, range) else values for name, values in self.knobs.items()
+            },
             "constraints": [constraint.text for constraint in self.constraints],
             "default": self.default,
             "points": None if self.points is None else len(self.points),

@@ -1,0 +1,35 @@
+# Every key of `kexp run`, with its default. docs/experiments.md explains them.
+defaults:
+  - _self_
+  - hardware: auto
+  - strategy: guided
+  - model: none
+  - kernel: none
+  - optional space: ${kernel}
+  - optional cases: ${kernel}
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+seed: 0
+budget: {configs: null, seconds: null}
+incumbent: null
+warm_start: null
+replay: null
+
+check: {rtol: null, atol: null}
+timing: {cache: cold}
+timeout: {compile_s: 120, run_s: 30}
+compile: {workers: null}
+
+lookup: {}
+out: null
+fresh: false
+dry_run: false
+tracking: {enabled: true}
+
+# A job's files are in its run folder, so Hydra needs no folders of its own.
+hydra:
+  output_subdir: null
+  job: {chdir: false}
+  sweep: {subdir: .}

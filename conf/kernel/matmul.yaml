@@ -1,0 +1,7 @@
+name: matmul
+source: kexp.kernels.matmul
+dtype: ${oc.select:model.dtype,bf16}
+N: ${oc.select:model.hidden_size,4096}
+K: ${oc.select:model.hidden_size,4096}
+choices:
+  dtype: [bf16, fp16]

@@ -1,0 +1,7 @@
+name: qwen3_30b_a3b
+dtype: bf16
+hidden_size: 2048
+heads: 32
+moe: {experts: 128, topk: 8, intermediate_size: 768}
+tp: 1
+ep: 1

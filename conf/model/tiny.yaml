@@ -1,0 +1,8 @@
+# Small enough for Triton's interpreter, and in fp16 because that computes bf16 wrongly.
+name: tiny
+dtype: fp16
+hidden_size: 64
+heads: 4
+moe: {experts: 4, topk: 2, intermediate_size: 64}
+tp: 1
+ep: 1

@@ -1,0 +1,2 @@
+# Every config that the constraints allow.
+name: grid

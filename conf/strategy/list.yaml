@@ -1,0 +1,3 @@
+# Only these configs, and the incumbents.
+name: list
+configs: []

@@ -1,0 +1,2 @@
+# 96 configs at random, unless budget.configs is set.
+name: random

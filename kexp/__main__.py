@@ -1,0 +1,5 @@
+import sys
+
+from kexp.cli.main import main
+
+sys.exit(main())

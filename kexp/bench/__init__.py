@@ -1,0 +1,1 @@
+"""Benches: they measure configs on cases."""

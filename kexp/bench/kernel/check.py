@@ -1,0 +1,106 @@
+"""Whether a result is the reference's, element by element."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kexp.core.errors import InputError
+from kexp.core.experiment import Method
+
+# About ten roundings of the 16-bit types, which a chain of two GEMMs needs in its worst of millions of elements.
+# The wider types get more, since a long sum in another order differs by far more than one rounding.
+TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-10}
+FP8_TOLERANCE = 0.25
+SCALE_SAMPLE = 2**16
+OUTLIER = 1000  # times the lower quartile
+
+
+class Expected:
+    """The reference's result for one case."""
+
+    def __init__(self, result: object, inputs: Sequence[Tensor], method: Method) -> None:
+        try:
+            self.tensors = [tensor.clone() for tensor in _as_tensors(result)]
+        except TypeError as error:
+            raise InputError(f"reference() {error}") from None
+        if any(_widen(tensor).isnan().any() for tensor in self.tensors):
+            raise InputError("reference() returned NaN, which no result can match. Check what inputs() builds.")
+        self._method = method
+        # A result is no more precise than the narrowest type that it was computed from.
+        self._input_tolerance = max((TOLERANCES.get(tensor.dtype, 0.0) for tensor in inputs), default=0.0)
+        self._bounds: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def mismatch(self, result: object) -> str | None:
+        """What is wrong with this result, if anything."""
+        try:
+            tensors = _as_tensors(result)
+        except TypeError as error:
+            return f"run() {error}"
+        if len(tensors) != len(self.tensors):
+            return f"run() returned {len(tensors)} tensors, and reference() {len(self.tensors)}"
+        for index, tensor in enumerate(tensors):
+            if problem := self._compare(index, tensor):
+                return problem if len(tensors) == 1 else f"output {index}: {problem}"
+        return None
+
+    def _compare(self, index: int, got: Tensor) -> str | None:
+        want = self.tensors[index]
+        if got.shape != want.shape:
+            return f"the shape is {list(got.shape)}, and the reference's is {list(want.shape)}"
+        dtype, got, want = got.dtype, _widen(got.to(want.device)), _widen(want)
+        if not _is_inexact(got) and not _is_inexact(want):
+            right = got == want
+        else:
+            right = (got - want).abs_() <= self._bound(index, dtype)  # false for NaN
+        if right.all() or (right := right | (got == want)).all():  # the second look passes equal infinities
+            return None
+        first = tuple(int(i) for i in torch.unravel_index(right.flatten().to(torch.uint8).argmin(), right.shape))
+        count = f"{int((~right).sum()):,} of {right.numel():,} elements differ"
+        return f"{count}; at {list(first)} it is {got[first].item():.6g}, not {want[first].item():.6g}"
+
+    def _bound(self, index: int, dtype: torch.dtype) -> Tensor:
+        """atol + rtol * |reference|. The default atol follows the reference's own scale, whatever its units."""
+        if (index, dtype) not in self._bounds:
+            size = (_widen(self.tensors[index]).abs() * 1.0).nan_to_num(posinf=0.0)
+            default = max(self._input_tolerance, _tolerance(dtype), _tolerance(self.tensors[index].dtype))
+            rtol = default if self._method.rtol is None else self._method.rtol
+            atol = rtol * _typical(size) if self._method.atol is None else self._method.atol
+            self._bounds[index, dtype] = size * rtol + atol
+        return self._bounds[index, dtype]
+
+
+def _as_tensors(result: object) -> list[Tensor]:
+    if isinstance(result, tuple | list) and result:
+        return [tensor for item in result for tensor in _as_tensors(item)]
+    if isinstance(result, Tensor | int | float):
+        return [torch.as_tensor(result).detach()]
+    raise TypeError(f"must return a tensor or a tuple of them; it returned {result!r:.60}")
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    if not _is_inexact(tensor):
+        return tensor.long()
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    if not dtype.is_floating_point and not dtype.is_complex:
+        return 0.0
+    return TOLERANCES.get(dtype.to_real(), FP8_TOLERANCE)
+
+
+def _typical(size: Tensor) -> Tensor:
+    """The root mean square of the elements that are not zero, from a sample.
+
+    Outliers are clipped: a few entries masked with -1e30 must not excuse an error in all the others.
+    """
+    sample = size.flatten()[:: size.numel() // SCALE_SAMPLE | 1]  # an odd step does not keep to one column
+    sample = sample[sample > 0].double()
+    if not sample.numel():
+        return size.new_zeros(())
+    return sample.clamp(max=OUTLIER * sample.quantile(0.25)).square().mean().sqrt().to(size.dtype)

@@ -1,0 +1,108 @@
+"""The kernel bench as the runner sees it. The work happens in the supervisor's processes."""
+
+import atexit
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from kexp.core.errors import KexpError
+from kexp.core.experiment import Experiment
+from kexp.core.point import Case, Config
+from kexp.core.processes import Helper, usable_cores
+from kexp.core.roles import CaseFacts
+from kexp.core.space import Space
+from kexp.core.trial import Timer, Trial
+from kexp.hardware.detect import driver_version
+
+_supervisors: dict[tuple[bool, str | None], Helper] = {}
+
+
+def start_supervisor(experiment: Experiment) -> Helper:
+    """The supervisor for this hardware, started if need be. Call it early: importing torch takes seconds."""
+    interpreted, uuid = key = experiment.hardware.is_interpreter, experiment.hardware.uuid
+    if key not in _supervisors or not _supervisors[key].alive:
+        environment = {"TRITON_INTERPRET": str(int(interpreted)), "CUDA_VISIBLE_DEVICES": uuid or ""}
+        _supervisors[key] = Helper("kexp.bench.kernel.supervisor", environment)
+        atexit.register(_supervisors[key].stop)
+    return _supervisors[key]
+
+
+class KernelBench:
+    def __init__(self, experiment: Experiment, log: Path) -> None:
+        self._experiment = experiment
+        interpreted = experiment.hardware.is_interpreter
+        compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores()
+        self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
+        self.capacity = compilers + 2  # one being timed, and one ready for its turn
+        self._supervisor = start_supervisor(experiment)
+        self._supervisor.connection.send((experiment, compilers, log.absolute()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._request("close", until="closed")
+        else:  # its state is unknown, so the next job gets a new one
+            self._supervisor.stop()
+
+    @property
+    def provenance(self) -> Mapping[str, str | None]:
+        hardware, cache = self._experiment.hardware, "cold" if self._experiment.method.cold_cache else "warm"
+        if hardware.is_interpreter:
+            return {"device": "Triton interpreter", "driver": None, "timing": "wall clock", **self._description[0]}
+        timing = f"device events, {cache} L2"
+        return {"device": hardware.device_name, "driver": driver_version(), "timing": timing, **self._description[0]}
+
+    @property
+    def own_space(self) -> Space | None:
+        return self._description[1]
+
+    def survey(self, case: Case) -> CaseFacts:
+        facts: CaseFacts = self._request("ask", "survey", case)
+        return facts
+
+    def submit(self, config: Config, cases: Sequence[Case]) -> None:
+        self._send("submit", config, cases)
+
+    def collect(self, timeout_s: float | None) -> list[Trial]:
+        # One at a time, so that an error further down the pipe cannot take finished trials with it.
+        return [self._receive()[1]] if self._supervisor.connection.poll(timeout_s) else []
+
+    def cancel(self) -> None:
+        self._request("cancel")
+
+    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+        trials: list[Trial] = self._request("race", case, configs, rounds)
+        return trials
+
+    @cached_property
+    def _description(self) -> tuple[dict[str, str], Space | None]:
+        description: tuple[dict[str, str], Space | None] = self._request("ask", "describe")
+        return description
+
+    def _request(self, *message: object, until: str = "reply") -> Any:
+        self._send(*message)
+        while (answer := self._receive())[0] != until:
+            pass
+        return answer[1]
+
+    def _send(self, *message: object) -> None:
+        try:
+            self._supervisor.connection.send(message)
+        except OSError:
+            raise _lost() from None
+
+    def _receive(self) -> tuple[str, Any]:
+        try:
+            kind, value = self._supervisor.connection.recv()
+        except (EOFError, OSError):
+            raise _lost() from None
+        if kind == "error":
+            raise value
+        return kind, value
+
+
+def _lost() -> KexpError:
+    return KexpError("the process that runs the kernels has died. The same command goes on from the journal.")

@@ -1,0 +1,63 @@
+"""One config on one case, from its check until it has been timed and has left no trace."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+from kexp.bench.kernel.faults import Fault
+from kexp.bench.kernel.memory import PoisonedAllocations
+from kexp.bench.kernel.timers import Launch
+from kexp.bench.kernel.workloads import Workload
+from kexp.core.point import Config
+from kexp.core.trial import Status
+
+Call = Callable[[], object]
+
+
+class Entrant:
+    """`calls` has one call for each draw. A baseline is an entrant with no config."""
+
+    def __init__(self, config: Config | None, workload: Workload, calls: list[Call]) -> None:
+        self.config = config
+        self._workload, self._calls = workload, calls
+        self._changed: list[int] = []
+        self._result: object = None
+
+    def check(self) -> None:
+        """Raises the fault `wrong` unless the first draw gives the reference's result."""
+        problem = self._try()
+        if problem and not self._workload.outputs.issuperset(self._changed):
+            problem = self._try()  # an earlier config's stray write may have spoilt the inputs, now restored
+        if problem:
+            spoilt = not self._workload.is_intact()
+            raise Fault(Status.WRONG, problem, lethal=spoilt, doubtful=spoilt)
+        self._workload.outputs.update(self._changed)
+
+    def warm_up(self) -> None:
+        self._calls[0]()
+        self._changed = self._workload.draws[0].undo_changes()
+
+    @property
+    def launches(self) -> list[Launch]:
+        # What any rival changes is restored too: they share these inputs, and take turns.
+        places = sorted(self._workload.outputs.union(self._changed))
+        draws = self._workload.draws
+        return [Launch(call, partial(draw.restore, places)) for call, draw in zip(self._calls, draws, strict=True)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workload.draws[0].scrub(self._result)
+        for draw in self._workload.draws:
+            draw.restore(self._changed)
+
+    def _try(self) -> str | None:
+        draw = self._workload.draws[0]
+        try:
+            with PoisonedAllocations():
+                self._result = self._calls[0]()
+            return self._workload.expected.mismatch(self._result)
+        finally:
+            draw.scrub(self._result)
+            self._changed = draw.undo_changes()

@@ -1,0 +1,95 @@
+"""What can go wrong with a config, and the status that each thing gets."""
+
+import traceback
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import InterpreterError, OutOfResources
+
+from kexp.core.errors import InputError, KexpError
+from kexp.core.point import Config
+from kexp.core.trial import Status
+
+MAX_REASON = 240
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
+OUT_OF_REGISTERS = ("insufficient registers", "register allocation failed", "too many resources requested")
+
+
+class Stage(Enum):
+    SETUP = "setting up"  # the user's import, `inputs` and `reference`: no config is to blame
+    COMPILE = "compiling"
+    RUN = "running"
+
+
+@dataclass
+class Fault(Exception):
+    status: Status
+    reason: str
+    lethal: bool = False
+    """The process cannot be trusted any longer."""
+    doubtful: bool = False
+    """An earlier config could be the cause, so only a new process can tell."""
+    stage: Stage = Stage.RUN
+    config: Config | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Fault, tuple(vars(self).values())
+
+
+def classify(error: BaseException, stage: Stage) -> Fault | KexpError:
+    """The fault of the config at work, or the error that ends the job where no config is to blame."""
+    if isinstance(error, Fault | KexpError):
+        return error
+    reason, text = one_line(error), str(error).lower()
+    if "no space left on device" in text or "disk quota exceeded" in text:
+        return KexpError(f"the disk is full ({reason}). Free some space, and the same command goes on from here.")
+    if is_out_of_memory(error):
+        return Fault(Status.OUT_OF_RESOURCES, reason, lethal=True, doubtful=True)
+    if not device_works():
+        return Fault(Status.CRASHED, reason, lethal=True, doubtful=stage is Stage.SETUP)
+    if stage is Stage.SETUP:
+        return InputError(f"the kernel's own code raised, before any config ran:\n\n{own_traceback(error)}")
+    if isinstance(error, OutOfResources) or any(sign in text for sign in OUT_OF_REGISTERS):
+        return Fault(Status.OUT_OF_RESOURCES, reason)
+    if stage is Stage.COMPILE or isinstance(error, CompilationError | InterpreterError):
+        return Fault(Status.COMPILE_ERROR, reason)
+    return Fault(Status.ERROR, reason)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return named or any(sign in str(error).lower() for sign in OUT_OF_MEMORY)
+
+
+def device_works() -> bool:
+    """An illegal access spoils a CUDA context for good, and every later call reports it."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def one_line(error: BaseException) -> str:
+    while isinstance(error, CompilationError | InterpreterError) and error.__cause__:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    telling = next((line for line in lines if "fatal" in line), lines[0] if lines else "")
+    return f"{type(error).__name__}: {telling}".removesuffix(": ")[:MAX_REASON]
+
+
+def own_traceback(error: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    frames = error.__traceback__
+    while frames and _is_plumbing(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _is_plumbing(filename: str) -> bool:
+    return Path(filename).parent == Path(__file__).parent or "importlib" in filename or "functools" in filename

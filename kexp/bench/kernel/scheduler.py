@@ -1,0 +1,140 @@
+"""One job's traffic: every core compiles while the worker times what is ready, and a fault costs one config."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from kexp.bench.kernel.child import Child
+from kexp.bench.kernel.compiler import Build, Compiler
+from kexp.bench.kernel.faults import Fault, Stage
+from kexp.bench.kernel.station import Station
+from kexp.core.errors import KexpError
+from kexp.core.experiment import Experiment
+from kexp.core.point import Case, Config, spell
+from kexp.core.trial import Status, Trial
+
+SETUP_LIMIT_S = 1800.0  # the user's import, inputs and reference, or Triton's whole autotuner: only a hang gets here
+MAX_FAULTS_IN_A_ROW = 2  # one crash may be one case's own; after two, a config is not worth a new worker a case
+
+
+class Scheduler:
+    def __init__(self, experiment: Experiment, compilers: int) -> None:
+        assert experiment.kernel is not None
+        method = experiment.method
+        limits_s = {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s, Stage.RUN: method.run_s}
+        self._interpreted = experiment.hardware.is_interpreter
+        self._worker = Child(partial(Station, experiment), limits_s)
+        self._compilers = [Child(partial(Compiler, experiment.kernel), limits_s) for _ in range(compilers)]
+        self._idle_compilers: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
+        for compiler in self._compilers:
+            self._idle_compilers.put_nowait(compiler)
+        self._builds: dict[str, asyncio.Task[Fault | None]] = {}
+        self._prepared: set[Case] = set()
+        # Two locks, so that one config finishes before the next starts, and yet discovery, which the
+        # compilers are waiting for, can slip in between its cases.
+        self._one_call = asyncio.Lock()
+        self._one_config = asyncio.Lock()
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """A call in which no config runs, so a fault ends the job."""
+        try:
+            return await self._call(method, *arguments)
+        except Fault as fault:
+            raise _setup_failed(fault) from None
+
+    async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> None:
+        needs, has_died = await self._discover(config, cases)
+        builds = {case: [self._start(build) for build in needs.get(case, ())] for case in cases}
+        await self._prepare_while_idle(cases)
+        faults = {case: next(filter(None, await asyncio.gather(*builds[case])), None) for case in cases}
+        async with self._one_config:
+            streak: list[Trial] = []
+            for case in cases:
+                if fault := faults[case]:
+                    emit(Trial(case, config, fault.status, error=fault.reason))
+                elif len(streak) == MAX_FAULTS_IN_A_ROW:
+                    last = streak[-1]
+                    emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
+                else:
+                    emit(trial := await self._measure(config, case, trusted=has_died))
+                    streak = [*streak, trial] if trial.status in (Status.CRASHED, Status.TIMEOUT) else []
+
+    async def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+        try:
+            trials: list[Trial] = await self._call("race", case, configs, rounds)
+        except Fault as fault:
+            return [_blame(fault, configs[0] if fault.config is None else fault.config, case)]
+        return trials
+
+    def drop_builds(self) -> None:
+        for build in self._builds.values():
+            build.cancel()
+        self._builds.clear()
+        for compiler in self._compilers:
+            compiler.kill()
+
+    def close(self) -> None:
+        self.drop_builds()
+        self._worker.kill()
+
+    async def _call(self, method: str, *arguments: object, trusted: bool = False) -> Any:
+        async with self._one_call:
+            used = self._worker.has_run
+            try:
+                return await self._worker.call(method, *arguments)
+            except Fault as fault:
+                if trusted or not (used and fault.doubtful):
+                    raise
+            # A leak or a stray write strikes later, so a config is blamed only for what it does to a new worker.
+            return await self._worker.call(method, *arguments)
+
+    async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
+        """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""
+        if self._interpreted:
+            return {}, False
+        try:
+            return await self._call("discover", config, cases, trusted=True), False
+        except Fault as fault:
+            return {}, fault.status is Status.CRASHED
+
+    async def _prepare_while_idle(self, cases: Sequence[Case]) -> None:
+        """The first compiles leave the GPU idle for a second: time enough for the references."""
+        for case in cases:
+            if case not in self._prepared:
+                self._prepared.add(case)
+                with suppress(Fault):  # its trials will meet the same fault, and report it
+                    await self._call("prepare", case)
+
+    async def _measure(self, config: Config, case: Case, trusted: bool) -> Trial:
+        try:
+            trial: Trial = await self._call("measure", config, case, trusted=trusted)
+        except Fault as fault:
+            return _blame(fault, config, case)
+        return trial
+
+    def _start(self, build: Build) -> asyncio.Task[Fault | None]:
+        if build.key not in self._builds:
+            self._builds[build.key] = asyncio.create_task(self._compile(build))
+        return self._builds[build.key]
+
+    async def _compile(self, build: Build) -> Fault | None:
+        compiler = await self._idle_compilers.get()
+        try:
+            await compiler.call("build", build.recipe)
+        except Fault as fault:
+            return None if fault.stage is Stage.SETUP else fault
+        finally:
+            self._idle_compilers.put_nowait(compiler)
+        return None
+
+
+def _blame(fault: Fault, config: Config, case: Case) -> Trial:
+    if fault.stage is Stage.SETUP and fault.status is not Status.OUT_OF_RESOURCES:
+        raise _setup_failed(fault)
+    return Trial(case, config, fault.status, error=fault.reason)
+
+
+def _setup_failed(fault: Fault) -> KexpError:
+    return KexpError(f"the kernel's own code failed outside any config: {fault.reason}")

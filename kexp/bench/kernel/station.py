@@ -1,0 +1,173 @@
+"""What the worker does: check configs against the reference, and time those that are right."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import triton
+
+from kexp.bench.kernel import sampling
+from kexp.bench.kernel.child import Reporter
+from kexp.bench.kernel.compiler import Build, Discovery
+from kexp.bench.kernel.entrant import Call, Entrant
+from kexp.bench.kernel.faults import Stage
+from kexp.bench.kernel.source import Source
+from kexp.bench.kernel.target import Target
+from kexp.bench.kernel.timers import DeviceTimer, WallTimer
+from kexp.bench.kernel.workloads import Draw, Workloads
+from kexp.core.experiment import Experiment
+from kexp.core.point import Case, Config, point
+from kexp.core.roles import CaseFacts
+from kexp.core.space import Space
+from kexp.core.trial import Status, Trial
+
+LEAK_LIMIT = 2**30  # host bytes that configs may leave behind; past memory, Linux could kill any process at all
+
+
+class Station:
+    def __init__(self, experiment: Experiment, reporter: Reporter) -> None:
+        assert experiment.kernel is not None
+        self._experiment, self._reporter = experiment, reporter
+        self._interpreted = experiment.hardware.is_interpreter
+        self._autotunes = experiment.search.strategy == "autotune"
+        _report_compiles(reporter)
+        self._source = Source(experiment.kernel)
+        self._workloads = Workloads(experiment, self._source, "cpu" if self._interpreted else "cuda")
+        name = experiment.kernel.target
+        self._target = None if name is None else Target(self._source.target, name, self._interpreted)
+        self._best_us: dict[Case, float] = {}
+        self._leaked = 0
+
+    def describe(self) -> tuple[dict[str, str], Space | None]:
+        versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
+        return versions, self._target and self._target.own_space()
+
+    def survey(self, case: Case) -> CaseFacts:
+        draws = self._workloads.get(case).draws
+        facts = self._survey_target(self._target, case, draws[0]) if self._target else CaseFacts()
+        if self._source.has("default") and not self._autotunes:
+            facts = replace(facts, default=point(self._bind("default", (), case)()))
+        if self._source.has("cost"):
+            flops, moved = zip(*(self._bind("cost", draw.arguments, case)() for draw in draws), strict=True)
+            facts = replace(facts, flops=fmean(flops), bytes=fmean(moved))
+        return facts
+
+    def prepare(self, case: Case) -> None:
+        """Do now what the first trial would have to wait for."""
+        _ = self._workloads.get(case).expected, self._timer
+
+    def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
+        draws = {case: self._workloads.get(case).draws[0] for case in cases}
+        calls = {case: self._call(config, case, draw) for case, draw in draws.items()}
+        self._reporter.enter(Stage.RUN, config)
+        with Discovery().open() as discovery:
+            needs = {case: discovery.needs(call) for case, call in calls.items()}
+        for snapshot in {snapshot for draw in draws.values() for snapshot in draw.snapshots}:
+            if snapshot.changed():  # torch's own operations did run
+                snapshot.restore()
+        return needs
+
+    def measure(self, config: Config, case: Case) -> Trial:
+        self.prepare(case)
+        before = _resident_bytes()
+        best_us = self._best_us.get(case, math.inf)
+        with self._entrant(config, case) as entrant:
+            rounds = [self._sample(entrant, slice(1))]
+            if rounds[0][0] < sampling.HOPELESS * best_us:
+                rounds[0] += self._sample(entrant, slice(1, None))
+                while not sampling.is_enough(rounds, best_us):
+                    rounds.append(self._sample(entrant))
+        time_us = sampling.estimate(rounds)
+        self._best_us[case] = min(best_us, time_us)
+        self._leaked += _resident_bytes() - before
+        self._reporter.retiring = self._leaked > LEAK_LIMIT
+        return Trial(case, config, Status.OK, round(time_us, 3))
+
+    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+        self.prepare(case)
+        with ExitStack() as stack:
+            entrants = [stack.enter_context(self._entrant(config, case)) for config in configs]
+            if baseline := self._baseline(case):
+                entrants.append(stack.enter_context(baseline))
+            samples: dict[Entrant, list[list[float]]] = {entrant: [] for entrant in entrants}
+            for number in range(rounds):
+                first = number % len(entrants)  # a clock that drifts within a round favours nobody
+                for entrant in entrants[first:] + entrants[:first]:
+                    samples[entrant].append(self._sample(entrant))
+        baseline_us = round(sampling.estimate(samples.pop(baseline)), 3) if baseline else None
+        return [
+            Trial(
+                case,
+                config,
+                Status.OK,
+                round(sampling.estimate(times), 3),
+                samples_us=tuple(round(fmean(draws), 3) for draws in times),
+                baseline_us=baseline_us,
+            )
+            for config, times in zip(configs, samples.values(), strict=True)
+        ]
+
+    def _entrant(self, config: Config, case: Case) -> Entrant:
+        workload = self._workloads.get(case)
+        entrant = Entrant(config, workload, [self._call(config, case, draw) for draw in workload.draws])
+        self._reporter.enter(Stage.RUN, config)
+        entrant.check()
+        return entrant
+
+    def _baseline(self, case: Case) -> Entrant | None:
+        name = "reference" if self._autotunes and not self._source.has("baseline") else "baseline"
+        if not self._source.has(name):
+            return None
+        workload = self._workloads.get(case)
+        entrant = Entrant(None, workload, [self._bind(name, draw.arguments, case) for draw in workload.draws])
+        self._reporter.enter(Stage.SETUP)
+        entrant.warm_up()
+        return entrant
+
+    def _sample(self, entrant: Entrant, draws: slice = slice(None)) -> list[float]:
+        self._reporter.enter(Stage.SETUP if entrant.config is None else Stage.RUN, entrant.config)
+        return self._timer.sample(entrant.launches[draws])
+
+    def _call(self, config: Config, case: Case, draw: Draw) -> Call:
+        if self._target:
+            return partial(self._target.run_with, config, self._bind("run", draw.arguments, case))
+        return self._source.bind("run", draw.arguments, {**self._workloads.offered, **case}, config)
+
+    def _bind(self, function: str, arguments: Sequence[Any], case: Case) -> Callable[[], Any]:
+        return self._source.bind(function, arguments, {**self._workloads.offered, **case}, {})
+
+    def _survey_target(self, target: Target, case: Case, draw: Draw) -> CaseFacts:
+        run = self._bind("run", draw.arguments, case)
+        facts = target.survey(case, run)
+        draw.undo_changes()
+        if self._autotunes:
+            choice = target.autotune(run)
+            draw.undo_changes()
+            return replace(facts, default=choice, allowed=(choice,))
+        return facts
+
+    @cached_property
+    def _timer(self) -> WallTimer | DeviceTimer:
+        return WallTimer() if self._interpreted else DeviceTimer(self._experiment.method.cold_cache)
+
+
+def _report_compiles(reporter: Reporter) -> None:
+    """A compile that discovery missed happens inside `run`, and still gets a compile's time limit and status."""
+    compile_kernel = triton.compiler.compile
+
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        with reporter.during(Stage.COMPILE if reporter.stage is Stage.RUN else reporter.stage):
+            return compile_kernel(*args, **kwargs)
+
+    triton.compiler.compile = reported
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,115 @@
+"""The process that workers and compilers are forked from. It serves one job after another, so a sweep imports once."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Coroutine
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from threading import Thread
+from typing import Any, NoReturn
+
+from kexp.core.errors import KexpError
+from kexp.core.experiment import Experiment
+
+
+def serve(connection: Connection) -> None:
+    _import_everything()
+    from kexp.bench.kernel.child import signal_all
+
+    def leave(*_: object) -> NoReturn:
+        signal_all()
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    try:
+        while True:
+            experiment, compilers, log = connection.recv()
+            _write_output_to(log)
+            asyncio.run(_Job(connection).serve(experiment, compilers))
+    except (EOFError, ConnectionError):
+        pass
+    except Exception:
+        connection.send(("error", RuntimeError(f"the supervisor failed:\n{traceback.format_exc()}")))
+    leave()
+
+
+def _import_everything() -> None:
+    """All that a child would otherwise do for itself, each time one is forked."""
+    gc.disable()
+    from triton.runtime.cache import triton_key
+
+    # This hashes Triton's whole library, mostly outside the GIL, so it hides behind torch's import.
+    hashing = Thread(target=(lambda: None) if os.environ["TRITON_INTERPRET"] == "1" else triton_key)
+    hashing.start()
+    import kexp.bench.kernel.scheduler  # noqa: F401
+
+    hashing.join()
+    gc.freeze()  # a collection in a child would touch, and so copy, every page
+    gc.enable()
+
+
+def _write_output_to(log: Path) -> None:
+    """A failing compiler prints pages of IR. That belongs in the run folder, not on the terminal."""
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+class _Job:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, experiment: Experiment, compilers: int) -> None:
+        from kexp.bench.kernel.child import readable, signal_all
+        from kexp.bench.kernel.scheduler import Scheduler
+
+        scheduler = Scheduler(experiment, compilers)
+        while True:
+            await readable(self._connection)
+            match self._connection.recv():
+                case "submit", config, cases:
+                    self._spawn(scheduler.try_config(config, cases, lambda trial: self._send("trial", trial)))
+                case "race", *arguments:
+                    self._spawn(self._reply(scheduler.race(*arguments)))
+                case "ask", *arguments:
+                    self._spawn(self._reply(scheduler.ask(*arguments)))
+                case ("cancel",):
+                    await self._cancel()
+                    scheduler.drop_builds()
+                    self._send("reply", None)
+                case ("close",):
+                    await self._cancel()
+                    self._send("closed", None)
+                    signal_all()
+                    scheduler.close()
+                    return
+
+    async def _reply(self, work: Coroutine[Any, Any, object]) -> None:
+        self._send("reply", await work)
+
+    async def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            bug = RuntimeError(f"the supervisor failed:\n{''.join(traceback.format_exception(error))}")
+            self._send("error", error if isinstance(error, KexpError) else bug)
+
+    def _send(self, kind: str, value: object) -> None:
+        with suppress(ConnectionError):  # kexp is gone, and the signal that says so is on its way
+            self._connection.send((kind, value))

@@ -1,0 +1,77 @@
+"""Clocks: device time on a GPU, and wall time in the interpreter."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+EVICTION_FACTOR = 3  # times the L2's size: replacement is not strictly oldest first
+CYCLES_PER_US = 2000  # a slower clock only makes the hold longer
+MIN_HOLD_US = 20.0
+MAX_HOLD_US = 4000.0
+HOLD_MARGIN = 1.2
+HOLD_DECAY = 0.7
+
+
+class Launch(NamedTuple):
+    run: Callable[[], object]
+    reset: Callable[[], object]
+    """Puts back the inputs that `run` changes. It is never timed."""
+
+
+class WallTimer:
+    def sample(self, launches: Sequence[Launch]) -> list[float]:
+        times = []
+        for launch in launches:
+            launch.reset()
+            start = time.perf_counter()
+            launch.run()
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+
+class DeviceTimer:
+    """Times launches between two events, as a server sees them: a cold L2 cache, and no waiting for Python.
+
+    The stream is held by a spinning kernel while Python queues the launch, and a sample counts only if the first
+    event was still waiting when the second was queued. Unlike a CUDA graph, this works for any code.
+    """
+
+    def __init__(self, cold: bool) -> None:
+        size = EVICTION_FACTOR * torch.cuda.get_device_properties(0).L2_cache_size
+        # Evicting by writing would leave dirty lines for the timed kernel to write back, so this is only read.
+        self._ballast = torch.ones(size // 4, device="cuda") if cold else None
+        self._stream = torch.cuda.current_stream()
+        self._hold_us = 200.0
+
+    def sample(self, launches: Sequence[Launch]) -> list[float]:
+        spans = [self._queue(launch) for launch in launches]
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in spans]
+
+    def _queue(self, launch: Launch) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        while True:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            self._prepare_cache(launch)
+            torch.cuda._sleep(int(self._hold_us * CYCLES_PER_US))
+            began = time.perf_counter()
+            start.record(self._stream)
+            launch.run()
+            end.record(self._stream)
+            if not start.query():
+                queued_us = (time.perf_counter() - began) * 1e6
+                wanted_us = max(MIN_HOLD_US, HOLD_DECAY * self._hold_us, HOLD_MARGIN * queued_us)
+                self._hold_us = min(MAX_HOLD_US, wanted_us)
+                return start, end
+            if self._hold_us == MAX_HOLD_US:  # `run` waits for the device itself, and a server would wait too
+                return start, end
+            self._hold_us = min(MAX_HOLD_US, 2 * self._hold_us)
+
+    def _prepare_cache(self, launch: Launch) -> None:
+        launch.reset()
+        if self._ballast is None:
+            launch.run()
+            launch.reset()
+        else:
+            self._ballast.sum()

@@ -1,0 +1,126 @@
+"""The arguments of each case, built once and kept as they were built."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from kexp.bench.kernel.check import Expected
+from kexp.bench.kernel.faults import is_out_of_memory
+from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot, address, poison, raw, tensors_in
+from kexp.bench.kernel.source import Source
+from kexp.core.errors import InputError
+from kexp.core.experiment import Experiment
+from kexp.core.point import Case
+
+
+class Draw:
+    """One set of arguments. A case has several where the time depends on the data, as it does on MoE routing."""
+
+    def __init__(self, arguments: tuple[Any, ...], snapshot: Callable[[Tensor], Snapshot]) -> None:
+        self.arguments = arguments
+        self.tensors = list(tensors_in(arguments))
+        self.snapshots = [snapshot(tensor) for tensor in self.tensors]
+
+    def undo_changes(self) -> list[int]:
+        """Restore the tensors that changed, and return their places."""
+        places = [place for place, snapshot in enumerate(self.snapshots) if snapshot.changed()]
+        self.restore(places)
+        return places
+
+    def restore(self, places: Sequence[int]) -> None:
+        for place in places:
+            self.snapshots[place].restore()
+
+    def scrub(self, result: object) -> None:
+        """Poison a result, in case `run` keeps its buffer for the next config."""
+        inputs = set(map(address, self.tensors))
+        for tensor in tensors_in(result):
+            if address(tensor) not in inputs:
+                poison(tensor)
+
+
+class Workload:
+    def __init__(self, draws: list[Draw], reference: Callable[[], Expected]) -> None:
+        self.draws = draws
+        self._reference = reference
+        self.outputs: set[int] = set()
+        """The places of the inputs that right answers are known to change."""
+
+    @cached_property
+    def expected(self) -> Expected:
+        """The right answer for the first draw."""
+        expected = self._reference()
+        self.outputs.update(self.draws[0].undo_changes())
+        self._checksums = self._checksum(expected)
+        return expected
+
+    def is_intact(self) -> bool:
+        """False if a stray write has reached the right answer or the copies of the inputs."""
+        return self._checksum(self.expected) == self._checksums
+
+    def _checksum(self, expected: Expected) -> list[int]:
+        copies = [snapshot.copy for snapshot in self.draws[0].snapshots]
+        return [int(raw(tensor).sum()) for tensor in (*expected.tensors, *copies)]
+
+
+class Workloads:
+    def __init__(self, experiment: Experiment, source: Source, device: str) -> None:
+        assert experiment.kernel is not None
+        self._experiment, self._source, self._draws = experiment, source, experiment.kernel.draws
+        self.offered = {**experiment.values, "device": device}
+        self._built: dict[Case, Workload] = {}
+        self._snapshots: WeakValueDictionary[int, Snapshot] = WeakValueDictionary()
+
+    def get(self, case: Case) -> Workload:
+        if case not in self._built:
+            self._built[case] = self._with_room(lambda: self._build(case))
+        return self._built[case]
+
+    def _with_room(self, build: Callable[[], Workload]) -> Workload:
+        try:
+            return build()
+        except Exception as error:
+            if not self._built or not is_out_of_memory(error):
+                raise
+        self._built.clear()
+        return build()
+
+    @cached_property
+    def _shared(self) -> dict[str, Any]:
+        return {"shared": self._make("shared", {}, {}, "shared")} if self._source.has("shared") else {}
+
+    def _build(self, case: Case) -> Workload:
+        draws = [self._draw(case, number) for number in range(self._draws)]
+
+        def reference() -> Expected:
+            result = self._source.bind("reference", draws[0].arguments, {**self.offered, **case}, {})()
+            return Expected(result, draws[0].tensors, self._experiment.method)
+
+        return Workload(draws, reference)
+
+    def _draw(self, case: Case, number: int) -> Draw:
+        made = self._make("inputs", {**self._shared, "draw": number}, case, [case, number])
+        draw = Draw(tuple(made) if isinstance(made, tuple | list) else (made,), self._snapshot)
+        if self._experiment.hardware.is_interpreter and any(t.dtype is torch.bfloat16 for t in draw.tensors):
+            raise InputError(
+                "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use fp16 or fp32."
+            )
+        return draw
+
+    def _make(self, function: str, extra: dict[str, Any], case: dict[str, Any], label: object) -> Any:
+        # Seeded by what is built and not by when, so that a replaced worker builds the same.
+        torch.manual_seed(zlib.crc32(json.dumps([self._experiment.seed, label]).encode()))
+        with PoisonedAllocations():
+            return self._source.bind(function, (), self.offered | extra, case)()
+
+    def _snapshot(self, tensor: Tensor) -> Snapshot:
+        """Weights that all cases share are copied once."""
+        snapshot = self._snapshots.get(address(tensor)) or Snapshot(tensor)
+        self._snapshots[address(tensor)] = snapshot
+        return snapshot

@@ -1,0 +1,1 @@
+"""The commands. This floor wires the others together, and alone imports Hydra and OmegaConf."""

@@ -1,0 +1,33 @@
+"""`kexp lookup`"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kexp.api import load_table
+from kexp.cli.main import command_parser
+from kexp.core.errors import InputError
+from kexp.core.fields import unquote
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("lookup", "kexp lookup outputs/quickstart/table.json M=100")
+    parser.add_argument("table", type=Path, metavar="TABLE", help="a table of kexp or of an engine, or a run folder")
+    parser.add_argument("case", nargs="*", metavar="name=value")
+    parser.add_argument("--exact", action="store_true", help="fail unless the table has this very case")
+    options = parser.parse_intermixed_args(argv)
+    table, case = load_table(options.table), dict(map(_assignment, options.case))
+    if table.provenance.get("timer") == "interpreter":
+        table.complain("timer", f"{table.name} was timed in Triton's interpreter, and says nothing of any GPU")
+    print(json.dumps((table.exact if options.exact else table.lookup)(**case)._asdict()))
+    return 0
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"a case is given as name=value; got '{text}'")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, unquote(value)

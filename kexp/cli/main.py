@@ -1,0 +1,83 @@
+"""`kexp`: picks the command, imports only that one, and turns errors into exit statuses."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from kexp.core.errors import InputError, KexpError, suggest
+from kexp.core.version import __version__
+
+COMMANDS = {
+    "run": "tune or benchmark a kernel",
+    "export": "write runs' tables as the files that an engine loads",
+    "lookup": "print a table's config for a case",
+    "ui": "show runs in MLflow's UI",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment, misc]
+            return _dispatch(arguments)
+    except KeyboardInterrupt:
+        print("kexp: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (KexpError, OSError) as error:
+        return report(error)
+
+
+def report(error: KexpError | OSError) -> int:
+    """Say what went wrong, and return the exit status for it."""
+    if isinstance(error, OSError):
+        kind = InputError if isinstance(error, PermissionError | FileExistsError | NotADirectoryError) else KexpError
+        error = kind(f"{error.filename or 'a file operation failed'}: {error.strerror or error}")
+    print(f"kexp: error: {error}", file=sys.stderr)
+    return error.exit_status
+
+
+def warn(message: str) -> None:
+    print(f"kexp: warning: {message}", file=sys.stderr)
+
+
+def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"kexp {name}",
+        description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.",
+        epilog="\n  ".join(["examples:", *examples]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def _dispatch(arguments: list[str]) -> int:
+    match arguments:
+        case ["--version", *_]:
+            print(f"kexp {__version__}")
+        case ["-h" | "--help", *_]:
+            print(_usage())
+        case [name, *rest] if name in COMMANDS:
+            return int(import_module(f"kexp.cli.{name}").main(rest))
+        case [name, *_]:
+            raise InputError(f"unknown command '{name}'. {suggest(name, COMMANDS)}")
+        case _:
+            print(_usage(), file=sys.stderr)
+            return InputError.exit_status
+    return 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+    return (
+        "usage: kexp COMMAND [--help] ...\n\nTune and benchmark GPU kernels, and export checked lookup tables.\n\n"
+        f"commands:\n{commands}\n\nexample:\n  kexp run experiment=quickstart"
+    )

@@ -1,0 +1,36 @@
+"""`kexp run`, the Hydra application.
+
+overrides.py   the command line, made safe for Hydra's parser
+files.py       users' experiment files, as Hydra options
+composer.py    Hydra: from overrides to one config a job
+jobs.py        a config, validated into a job (with kernel_block.py), and named (names.py)
+execute.py     one job, from its folder's lock to MLflow
+sweep.py       all the jobs of a command
+"""
+
+from pathlib import Path
+
+from kexp.cli.main import command_parser
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser(
+        "run",
+        "kexp run experiment=quickstart",
+        "kexp run kernel=fused_moe model=mixtral_8x7b model.tp=4",
+        "kexp run -m kernel=fused_moe model=mixtral_8x7b,qwen3_30b_a3b model.tp=2,4",
+        "kexp run my_kernel.yaml budget.seconds=60",
+        "kexp run kernel=matmul --cfg job     # every key, with its value",
+    )
+    parser.add_argument("words", nargs="*", metavar="FILE | FOLDER | key=value")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b,c")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
+    parser.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and run nothing")
+    parser.add_argument("-p", "--package", help="with --cfg, only this part")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument("-i", "--info", nargs="?", const="all", help="print Hydra's own information")
+    options = parser.parse_intermixed_args(argv)
+
+    from kexp.cli.run.sweep import run_command  # --help need not wait for Hydra
+
+    return run_command(options)

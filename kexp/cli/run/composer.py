@@ -1,0 +1,87 @@
+"""Hydra: from overrides to one config for each job, and from a sweep to its launcher.
+
+`@hydra.main` loses exit statuses and cannot validate a whole sweep before it starts, so this drives the object
+behind it. That object is private, which is one reason why Hydra is pinned to 1.3.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from kexp.cli.groups import CONF, GROUPS, Groups
+from kexp.cli.run.overrides import key_of
+from kexp.core.errors import InputError, suggest
+
+ROOT = "config"
+
+
+class Composer:
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+        search_path = create_config_search_path(str(CONF))
+        if groups.own:
+            if not groups.own.is_dir():
+                raise InputError(f"--config-dir {groups.own} is not a folder")
+            search_path.append("command-line", f"file://{groups.own}")
+        GlobalHydra.instance().clear()
+        self._hydra = Hydra.create_main_hydra2("kexp", search_path)
+
+    def combinations(self, overrides: list[str]) -> list[list[str]]:
+        """Each job's own overrides."""
+        with self._plain_errors():
+            parsed = OverridesParser.create().parse_overrides(overrides)
+            return [list(job) for batch in BasicSweeper.split_arguments(parsed, None) for job in batch]
+
+    def compose(self, overrides: list[str]) -> DictConfig:
+        with self._plain_errors():
+            return self._hydra.compose_config(ROOT, overrides, RunMode.RUN, from_shell=False)
+
+    def launch(self, task: Callable[[DictConfig], Any], overrides: list[str]) -> list[Any]:
+        """What the task returned for each job, through whichever launcher is configured."""
+        with self._plain_errors():
+            batches = self._hydra.multirun(ROOT, task, overrides, with_log_configuration=False)
+        return [job.return_value for batch in batches for job in batch]
+
+    def show(self, overrides: list[str], part: str, package: str | None, resolve: bool) -> None:
+        with self._plain_errors():
+            self._hydra.show_cfg(ROOT, overrides, part, package, resolve)
+
+    def show_info(self, overrides: list[str], topic: str) -> None:
+        with self._plain_errors():
+            self._hydra.show_info(topic, ROOT, overrides)
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            known = self._groups.options(group) if group in GROUPS else error.options or []
+            raise InputError(f"there is no {group} '{name}'. {suggest(name, set(known) - {'none'})}") from None
+        except OverrideParseException as error:
+            raise InputError(
+                f"cannot read '{error.override.lstrip('+')}'. Put text with , = ( or [ in quotes."
+            ) from None
+        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            raise InputError(first_lines(error)) from None
+
+
+def first_lines(error: BaseException) -> str:
+    causes = [error, *([error.__cause__] if error.__cause__ else [])]
+    return ": ".join(" ".join(re.split(r"\n\s*(?:full_key|\n)", str(cause))[0].split()) for cause in causes)
+
+
+def swept_keys(combinations: Sequence[Sequence[str]]) -> set[str]:
+    return {key_of(override) for job in combinations for override in job if override not in combinations[0]}

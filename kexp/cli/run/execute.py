@@ -1,0 +1,141 @@
+"""One job, from its folder's lock to MLflow."""
+
+import json
+import math
+import shlex
+import sys
+import time
+import uuid
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+
+from kexp.bench.kernel.client import KernelBench
+from kexp.bench.replay import ReplayBench
+from kexp.cli.main import warn
+from kexp.cli.run.jobs import Job
+from kexp.cli.run.progress import showing_progress
+from kexp.core import layout
+from kexp.core.errors import KexpError
+from kexp.core.files import write_text
+from kexp.core.folder import locked, set_aside
+from kexp.core.journal import Journal
+from kexp.core.manifest import Manifest
+from kexp.core.point import Point, freeze, point
+from kexp.core.roles import Bench
+from kexp.core.version import __version__
+from kexp.results.folder import write_results
+from kexp.results.run import Run
+from kexp.results.store import Store
+from kexp.results.tracker import Tracker, tracker_for
+from kexp.runner import Runner
+from kexp.search.plan import Plan
+from kexp.search.strategies import strategy_maker
+from kexp.tables.table import Rule
+
+# Of a time budget, this much is kept for writing the results, without and with MLflow; but never more than a quarter.
+CLOSING_S = {False: 0.7, True: 4.0}
+
+
+def execute(job: Job, folder: Path, started: float) -> int:
+    """Returns the exit status. `started` is on the monotonic clock."""
+    with locked(folder):
+        tracker = tracker_for(Store.from_environment()) if job.tracking else None
+        run, stopped = _measure(job, folder, started)
+        print(write_results(run), flush=True)
+        if isinstance(stopped, KeyboardInterrupt):
+            print(f"The same command goes on from {folder / layout.JOURNAL}.", file=sys.stderr)
+        elif tracker:
+            _track(tracker, folder)
+    if stopped:
+        raise stopped
+    print(f"The table is {folder / layout.TABLE}", flush=True)
+    return 1 if run.unsolved else 0
+
+
+def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException | None]:
+    """The run as far as it got, and what stopped it, if anything did."""
+    experiment, run = job.experiment, None
+    seconds = experiment.search.max_seconds or math.inf
+    deadline = started + seconds - min(CLOSING_S[job.tracking], seconds / 4)
+    try:
+        with _bench(job, folder) as bench, showing_progress(folder.name, deadline) as progress:
+            make_strategy = strategy_maker(experiment.search)  # its imports overlap the bench's
+            plan = Plan(experiment, bench, job.in_use, job.seed_table)
+            manifest = _adopt(folder, _manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
+            with Journal(folder / layout.JOURNAL, bench.timer) as journal:
+                run = Run(folder, manifest, journal.trials)
+                strategy = make_strategy(plan.problem, experiment.seed)
+                rows, gaps = Runner(plan, bench, strategy, journal, deadline, progress).run()
+    except (KexpError, KeyboardInterrupt) as error:
+        if run is None or not run.trials:
+            raise
+        return run, error
+    wall_s = round(time.monotonic() - started, 2)
+    manifest = replace(manifest, rows=tuple(rows), gaps=gaps, finished=True, wall_s=wall_s)
+    manifest.write(folder / layout.MANIFEST)
+    return replace(run, manifest=manifest), None
+
+
+def _bench(job: Job, folder: Path) -> AbstractContextManager[Bench]:
+    if job.recording:
+        return nullcontext(ReplayBench(job.recording, job.experiment.hardware.device_name))
+    return KernelBench(job.experiment, folder / layout.LOG)
+
+
+def _manifest(plan: Plan, bench: Bench) -> Manifest:
+    experiment, space = plan.experiment, plan.problem.space
+    kernel = experiment.kernel
+    measured = {
+        **bench.provenance,
+        "shapes": experiment.shapes,
+        "settings": kernel.settings if kernel else {},
+        "strategy": experiment.search.strategy,
+        "seed": experiment.seed,
+    }
+    identity = measured | {
+        "space": space.definition(),
+        "target": kernel and kernel.target,
+        "draws": kernel and kernel.draws,
+        "check": [experiment.method.rtol, experiment.method.atol],
+    }
+    labels = {"kernel": kernel and kernel.name, "model": experiment.model, "sharding": experiment.sharding}
+    return Manifest(
+        id=uuid.uuid4().hex,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        identity=freeze(json.loads(json.dumps(identity))),
+        timer=bench.timer,
+        provenance=point({**labels, **measured, "kexp": __version__}),
+        axes=Point({axis: experiment.lookup.get(axis, Rule.NEAREST) for axis in plan.rows[0].key}),
+        knobs=tuple(space.knobs),
+        constraints=tuple(constraint.text for constraint in space.constraints),
+        context=point(experiment.context),
+        default=plan.default,
+        rows=tuple(plan.rows),
+    )
+
+
+def _adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Manifest:
+    """Go on with the folder's run if it is this one; else set it aside."""
+    path = folder / layout.MANIFEST
+    old = Manifest.read(path) if path.exists() and not job.fresh else None
+    if old and old.identity == manifest.identity and not (is_benchmark and old.finished):
+        manifest = replace(manifest, id=old.id, created=old.created)
+        print(f"Resuming {folder}", file=sys.stderr)
+    elif sibling := set_aside(folder):
+        changed = [key for key in manifest.identity if old and old.identity.get(key) != manifest.identity[key]]
+        cause = f"It had another {', '.join(changed)}, so the" if changed else "The"
+        print(f"{cause} earlier run has moved to {sibling}", file=sys.stderr)
+    manifest.write(path)
+    write_text(folder / layout.EXPERIMENT, yaml.safe_dump(dict(job.composed), sort_keys=False, allow_unicode=True))
+    return manifest
+
+
+def _track(tracker: Tracker, folder: Path) -> None:
+    try:
+        tracker.log(folder)
+    except KexpError as error:
+        warn(f"{error}\nNothing is lost. To log the run later: kexp ui --log-only {shlex.quote(str(folder))}")

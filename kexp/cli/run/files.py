@@ -1,0 +1,103 @@
+"""Users' experiment files as Hydra options. kexp reads them itself, so they need no header and may lie anywhere.
+
+A block that stands alone, such as a space, becomes an option of its group, and so replaces the default. The rest
+becomes an option of `experiment` that selects those. The command line still wins over both.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf.errors import OmegaConfBaseException
+
+from kexp.cli.groups import GROUPS, Groups
+from kexp.cli.run.jobs import ROOT_KEYS
+from kexp.cli.run.overrides import PATH_KEYS
+from kexp.cli.yamlfile import read_yaml
+from kexp.core.errors import InputError
+from kexp.core.fields import Fields
+
+FALLBACK = "without_gpu"
+STANDS_ALONE_WITH = {"kernel": "source", "model": "hidden_size", "hardware": "device_name"}
+
+
+@dataclass(frozen=True)
+class ExperimentFile:
+    path: Path
+    option: str
+    content: dict[str, Any]
+
+    def declares(self, key: str) -> bool:
+        group, _, name = key.partition(".")
+        return isinstance(block := self.content.get(group), dict) and name in block
+
+
+def register(path: Path, number: int, groups: Groups, without_gpu: bool) -> ExperimentFile:
+    content = read_yaml(path)
+    option = f"{re.sub(r'[^A-Za-z0-9_]', '_', path.stem)}_file{number}"
+    try:
+        file = Fields(content, "", (*ROOT_KEYS, "defaults", "hydra", FALLBACK))
+        fallback = file.section(FALLBACK, ROOT_KEYS).values
+        content = {key: value for key, value in content.items() if key != FALLBACK}
+        if fallback and without_gpu:
+            content |= {"hardware": "cpu", **fallback}
+        _anchor_paths(content, path)
+        _store(dict(content), option, groups)
+    except (InputError, OmegaConfBaseException) as error:
+        raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
+    return ExperimentFile(path, option, content)
+
+
+def _anchor_paths(content: dict[str, Any], path: Path) -> None:
+    """What a file reads lies relative to the file. What it writes lies under the working directory."""
+    for key in set(PATH_KEYS) - {"out"}:
+        group, _, name = key.rpartition(".")
+        block = content.get(group) if group else content
+        if isinstance(block, dict) and _is_path(name, value := block.get(name)):
+            block[name] = str(path.absolute().parent / Path(str(value)).expanduser()).replace("${", "\\${")
+    if isinstance(kernel := content.get("kernel"), dict) and "source" in kernel:
+        kernel.setdefault("name", path.stem.replace("${", "\\${"))
+
+
+def _is_path(key: str, value: object) -> bool:
+    return isinstance(value, str) and "${" not in value and (key != "source" or value.endswith(".py"))
+
+
+def _store(content: dict[str, Any], option: str, groups: Groups) -> None:
+    store = ConfigStore.instance()
+    choices = _hydra_defaults(content.pop("defaults", []))
+    for group in GROUPS:
+        block = content.pop(group, None)
+        if isinstance(block, str):
+            choices[group] = block
+        elif isinstance(block, dict) and _stands_alone(group, block, groups):
+            store.store(option, block, group)
+            choices[group] = option
+        elif isinstance(block, dict):  # it changes a few keys of the option that it names, or of whichever is chosen
+            if "name" in block:
+                choices[group] = str(block["name"])
+            content[group] = {key: value for key, value in block.items() if key != "name"}
+        elif block is not None:
+            raise InputError(f"{group} must be a name or a mapping; got {block!r}")
+    defaults = [*({f"override /{group}": choice} for group, choice in choices.items()), "_self_"]
+    store.store(option, {"defaults": defaults, **content}, "experiment", package="_global_")
+
+
+def _stands_alone(group: str, block: dict[str, Any], groups: Groups) -> bool:
+    if group in ("cases", "space"):
+        return group == "cases" or "name" not in block
+    return STANDS_ALONE_WITH.get(group) in block and (
+        group == "kernel" or block.get("name") not in groups.options(group)
+    )
+
+
+def _hydra_defaults(defaults: object) -> dict[str, Any]:
+    """A defaults list, for those who write Hydra's way: `- override /kernel: fused_moe`."""
+    choices = {}
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if entry != "_self_":
+            for key, choice in Fields(entry, "each entry of defaults").values.items():
+                choices[key.removeprefix("override ").strip().lstrip("/")] = choice
+    return choices

@@ -1,0 +1,190 @@
+"""A composed config, validated into a job. Whatever can be refused without running anything is refused here."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from kexp.bench.replay import Recording
+from kexp.cli.groups import GROUPS, Groups
+from kexp.cli.run.kernel_block import check_names, parse_kernel
+from kexp.core.dtypes import short_name
+from kexp.core.errors import InputError, NotApplicableError, suggest
+from kexp.core.experiment import Experiment, Hardware, Kernel, Method, Search
+from kexp.core.fields import Fields
+from kexp.core.point import Case, Point
+from kexp.core.problem import Problem
+from kexp.core.space import Space, parse_config
+from kexp.core.values import parse_values
+from kexp.hardware.choose import choose, parse_hardware
+from kexp.hardware.detect import visible_gpus
+from kexp.models.model import Model
+from kexp.search.strategies import BUDGETS
+from kexp.tables.loader import read_table
+from kexp.tables.table import Rule, Table
+
+ROOT_KEYS = (
+    *GROUPS,
+    *("seed", "budget", "incumbent", "warm_start", "replay", "check", "timing", "timeout", "compile", "lookup"),
+    *("out", "fresh", "dry_run", "tracking"),
+)
+RULES = (Rule.NEAREST, Rule.ROUND_UP, Rule.EXACT)
+MAX_CASES = 10_000
+MAX_GRID = 200_000  # a day of compiling on 16 cores is not far off
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    composed: Mapping[str, Any]
+    out: Path | None
+    fresh: bool
+    dry_run: bool
+    tracking: bool
+    recording: Recording | None
+    in_use: Table | None
+    seed_table: Table | None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What validation needs to know of where a config's parts came from."""
+
+    groups: Groups
+    kernel_folder: Path
+    default_cases: bool
+    undeclared: Collection[str]
+
+
+def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
+    root = Fields(composed, "", ROOT_KEYS)
+    recording = Recording(path) if (path := _path(root, "replay")) else None
+    experiment = _experiment(root, origin, recording)
+    return Job(
+        experiment,
+        composed,
+        _path(root, "out"),
+        root.flag("fresh"),
+        root.flag("dry_run"),
+        root.section("tracking", ["enabled"]).flag("enabled", True),
+        recording,
+        *(read_table(path) if (path := _path(root, key)) else None for key in ("incumbent", "warm_start")),
+    )
+
+
+def placed(job: Job, groups: Groups) -> Job:
+    """The job on this machine's hardware. Raises NotApplicableError if that is not here."""
+    if job.recording:  # the hardware is only a label, and `auto` must not lend it this machine's name
+        return job
+    wanted, catalogue, gpus = job.experiment.hardware, groups.hardware(), visible_gpus()
+    if job.dry_run and (wanted.name != "auto" or not gpus):
+        hardware = _for_planning(wanted, catalogue)
+    else:
+        hardware = choose(wanted, gpus, catalogue)
+    return replace(job, experiment=replace(job.experiment, hardware=hardware))
+
+
+def _for_planning(wanted: Hardware, catalogue: list[Hardware]) -> Hardware:
+    return next(known for known in catalogue if known.name == "h100") if wanted.name == "auto" else wanted
+
+
+def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
+    kernel, model = parse_kernel(root.section("kernel"), origin.kernel_folder), Model.parse(root.get("model"))
+    if kernel is None and recording is None:
+        shipped = ", ".join(sorted(set(origin.groups.options("kernel")) - {"none"}))
+        raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
+    hardware = parse_hardware(root.get("hardware"))
+    space, cases = Space.parse(root.get("space")), _cases(root.section("cases"))
+    between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
+    experiment = Experiment(
+        hardware,
+        kernel,
+        space,
+        cases,
+        model.name if model else None,
+        Point(tp=model.tp, ep=model.ep) if model else Point(),
+        _shapes(model, root.section("kernel").text("needs"), kernel, required=recording is None),
+        _search(root, recording.space if recording else space, between_keys),
+        _method(root),
+        root.integer("seed", least=0) or 0,
+        {axis: root.section("lookup").choice(axis, RULES) for axis in root.section("lookup").values},
+    )
+    if kernel:
+        check_names(experiment, kernel, origin.undeclared)
+    if recording:
+        return replace(experiment, space=Space(), cases=recording.cases)
+    _check_runnable(experiment, origin.groups)
+    return experiment
+
+
+def _check_runnable(experiment: Experiment, groups: Groups) -> None:
+    assert experiment.kernel is not None
+    kernel, space = experiment.kernel, experiment.space
+    if experiment.hardware.is_interpreter and short_name(kernel.settings.get("dtype")) == "bf16":
+        advice = "Use kernel.dtype=fp16, or model=tiny."
+        raise InputError(f"hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. {advice}")
+    if experiment.search.strategy == "autotune" and not kernel.target:
+        raise InputError("strategy=autotune needs kernel.target, the kernel under @triton.autotune")
+    if kernel.target:  # its knobs and the table's axes may be the autotuner's, which only the worker can tell
+        return
+    for axis in experiment.lookup:
+        if axis not in experiment.cases[0]:
+            raise InputError(f"lookup.{axis} is no case axis. {suggest(axis, experiment.cases[0])}")
+    if space.default is not None:
+        space.complete(space.default, "space.default")
+    planned = replace(experiment, hardware=_for_planning(experiment.hardware, groups.hardware()))
+    Problem(space, experiment.cases, planned.context).validate()
+
+
+def _shapes(model: Model | None, needs: str | None, kernel: Kernel | None, required: bool) -> Point:
+    parts = model.shapes() if model else {}
+    if needs and required and needs not in parts:
+        name = kernel.name if kernel else ""
+        if model is None:
+            raise InputError(f"kernel={name} takes its shapes from a model. Add one, such as model=mixtral_8x7b.")
+        raise NotApplicableError(f"kernel={name} does not apply to {model.name}, which has no {needs} layers")
+    shapes = {name: size for part, sizes in parts.items() if needs in (None, part) for name, size in sizes.items()}
+    return Point({name: size for name, size in shapes.items() if not kernel or name not in kernel.settings})
+
+
+def _cases(fields: Fields) -> tuple[Case, ...]:
+    axes = {name: parse_values(spec, fields.name(name)) for name, spec in fields.values.items()}
+    if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
+        raise InputError(f"cases makes {count:,} cases, and the limit is {MAX_CASES:,}")
+    return tuple(Point(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def _search(root: Fields, space: Space, between_keys: bool) -> Search:
+    strategy, budget = root.section("strategy", ["name", "configs"]), root.section("budget", ["configs", "seconds"])
+    name = strategy.choice("name", tuple(BUDGETS))
+    configs = [parse_config(config, "each of strategy.configs") for config in strategy.sequence("configs")]
+    if bool(configs) != (name == "list"):
+        raise InputError("strategy=list and strategy.configs, a list of configs, go together: give both or neither")
+    if name == "grid" and budget.get("configs") is None and space.size > MAX_GRID:
+        raise InputError(f"a grid of {space.size:,} configs is past the limit of {MAX_GRID:,}. Set budget.configs.")
+    return Search(
+        name,
+        tuple(space.complete(config, "strategy.configs") if space.knobs else config for config in configs),
+        budget.integer("configs") or BUDGETS[name],
+        budget.number("seconds"),
+        between_keys,
+    )
+
+
+def _method(root: Fields) -> Method:
+    check, timeout = root.section("check", ["rtol", "atol"]), root.section("timeout", ["compile_s", "run_s"])
+    timeout.require("compile_s", "run_s")
+    return Method(
+        root.section("timing", ["cache"]).choice("cache", ("cold", "warm")) == "cold",
+        check.number("rtol", allow_zero=True),
+        check.number("atol", allow_zero=True),
+        timeout.number("compile_s") or math.inf,
+        timeout.number("run_s") or math.inf,
+        root.section("compile", ["workers"]).integer("workers"),
+    )
+
+
+def _path(root: Fields, key: str) -> Path | None:
+    return Path(text).expanduser() if (text := root.text(key)) else None

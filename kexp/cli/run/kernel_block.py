@@ -1,0 +1,98 @@
+"""The `kernel:` block, and whether the kernel's functions take what the YAML gives them.
+
+The file is parsed and not imported, so a misspelt name is refused at once, and in a dry run too.
+"""
+
+import ast
+from collections.abc import Collection, Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from kexp.core.dtypes import short_name
+from kexp.core.errors import InputError, near_miss, suggest
+from kexp.core.experiment import Experiment, Kernel
+from kexp.core.fields import Fields, unquote
+from kexp.core.point import point
+
+OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
+FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost")
+SHIPPED = "kexp.kernels."
+
+
+def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
+    """`folder` is what a relative source is relative to."""
+    if not fields.values:
+        return None
+    if not (source := fields.text("source")):
+        stated = fields.name(next(iter(fields.values)))
+        raise InputError(f"{stated} is set, but no kernel is. Add kernel=NAME, or a kernel.source.")
+    if source.endswith(".py"):
+        source = str((folder / Path(source).expanduser()).resolve())
+        if not Path(source).is_file():
+            raise InputError(f"kernel.source: there is no file {source}")
+    elif not all(part.isidentifier() for part in source.split(".")):
+        raise fields.refuse("source", "a .py file or a module's name")
+    settings = {name: _setting(fields, name) for name in fields.values if name not in OWN_KEYS}
+    name = fields.text("name") or source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
+    return Kernel(name, source, point(settings), fields.text("target"), fields.integer("draws") or 1)
+
+
+def _setting(fields: Fields, name: str) -> Any:
+    value, choices = unquote(fields.get(name)), fields.section("choices").sequence(name)
+    if choices and name == "dtype":
+        value = short_name(value)
+    if choices and value not in choices:
+        raise fields.refuse(name, f"one of {', '.join(map(str, choices))}")
+    return value
+
+
+def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[str]) -> None:
+    """`undeclared` has the keys that the command line set and no file of the user's has."""
+    axes = list(experiment.cases[0])
+    _refuse_clashes(experiment.space.knobs, axes, kernel)
+    if (signatures := _signatures(kernel.source)) is None:
+        return
+    takes = signatures.get("run", {"**"})
+    for knob in () if kernel.target or "**" in takes else experiment.space.knobs:
+        if knob not in takes:
+            raise InputError(f"space.knobs.{knob}: run() has no such parameter. {suggest(knob, takes)}")
+    asked = {name for names in signatures.values() for name in names}
+    asked |= {name for constraint in experiment.space.constraints for name in constraint.names}
+    for group, names in (("cases", axes), ("kernel", kernel.settings)):
+        if group == "cases" and "**" in signatures.get("inputs", ()):
+            continue
+        for name in (name for name in names if name not in asked):
+            known = {*names, *(OWN_KEYS if group == "kernel" else ())} - {name} & {*asked, *OWN_KEYS}
+            unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw"}
+            # A user's file may carry a label that no function reads, unless it looks like a slip.
+            slip = len(name) > 3 and near_miss(name, known | unmet)
+            if slip or f"{group}.{name}" in undeclared or kernel.source.startswith(SHIPPED):
+                advice = f"Did you mean '{slip}'?" if slip else suggest(name, known)
+                raise InputError(f"unknown key '{group}.{name}': nothing in {kernel.name} takes it. {advice}")
+
+
+def _refuse_clashes(knobs: Iterable[str], axes: Collection[str], kernel: Kernel) -> None:
+    for name in knobs:
+        if name in axes or name in kernel.settings:
+            raise InputError(f"'{name}' is both a knob and a {'case axis' if name in axes else 'kernel setting'}")
+
+
+def _signatures(source: str) -> dict[str, set[str]] | None:
+    """Each function's parameters, or None where reading the file cannot tell."""
+    spec = find_spec(source) if source.startswith(SHIPPED) else None
+    path = Path(spec.origin if spec and spec.origin else source)
+    if path.suffix != ".py":
+        return None
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path}, line {getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in FUNCTIONS]
+    if not {"inputs", "reference", "run"} <= {function.name for function in functions}:
+        return None
+    return {
+        function.name: {parameter.arg for parameter in (*function.args.args, *function.args.kwonlyargs)}
+        | ({"**"} if function.args.kwarg else set())
+        for function in functions
+    }

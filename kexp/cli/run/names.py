@@ -1,0 +1,59 @@
+"""Readable names for run folders, the same for the same experiment."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kexp.cli.run.overrides import key_of, value_of
+
+MAX_NAME = 100
+IN_BASE = ("experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
+# Another value of any other key extends a run, or replaces it, so only a sweep over that key needs it in the name.
+DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay")
+BARE = ("strategy", "hardware", "space")
+DEFAULTS = ("strategy=guided", "seed=0")
+
+
+def job_name(composed: Mapping[str, Any], file: Path | None, overrides: Sequence[str], swept: Collection[str]) -> str:
+    """`fused_moe-mixtral_8x7b-tp4-random`, or for a file, its name and then what the command line changed."""
+    keys = set(map(key_of, overrides))
+    kernel, model = composed.get("kernel") or {}, composed.get("model") or {}
+    kernel_name = kernel.get("name") or Path(str(kernel.get("source", ""))).stem
+    parts = [
+        file.stem if file else "",
+        kernel_name if not file or keys & {"kernel", "kernel.source"} else "",
+        model.get("name", "") if not file or keys & {"model", "model.config"} else "",
+        *(f"{d}{model[d]}" for d in ("tp", "ep") if model.get(d, 1) != 1 and (not file or f"model.{d}" in keys)),
+    ]
+    for override in sorted(overrides, key=key_of):
+        key = key_of(override)
+        distinctive = key.partition(".")[0] in DISTINCTIVE and override.lstrip("+") not in DEFAULTS
+        if key not in IN_BASE and (distinctive or key in swept):
+            parts.append(_part(key, value_of(override)))
+    return _safe(parts)
+
+
+def sweep_name(job_names: Sequence[str]) -> str:
+    """What the jobs' names share, and a mark of the rest."""
+    first, *others = (name.split("-") for name in job_names)
+    common = [part for part in first if all(part in other for other in others)]
+    return _safe(["sweep", *common, _digest("/".join(sorted(job_names)))])
+
+
+def _part(key: str, value: str) -> str:
+    value = value.strip("'\"")
+    if key in ("replay", "incumbent", "warm_start"):
+        return f"{key}-{Path(value).name.partition('.')[0]}"
+    return value if key in BARE else f"{key.rpartition('.')[2]}_{value}"
+
+
+def _safe(parts: Iterable[object]) -> str:
+    """No `=`, so that the name can be given back to kexp on any command line."""
+    name = "-".join(re.sub(r"[^\w.-]+", "_", str(part)).strip("_.") for part in parts if part) or "run"
+    return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 7]}-{_digest(name)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]

@@ -1,0 +1,65 @@
+"""The words of the command line: experiment files, and overrides made safe for Hydra's parser."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from kexp.cli.groups import GROUPS, SUFFIXES
+from kexp.core.errors import InputError
+
+PATH_KEYS = ("out", "replay", "incumbent", "warm_start", "kernel.source", "model.config")
+OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
+
+
+def split_words(words: Iterable[str]) -> tuple[list[Path], list[str]]:
+    files, overrides = [], []
+    for word in words:
+        if not _exists(word) and OVERRIDE.fullmatch(word):
+            overrides.append(word)
+        else:
+            files += _experiment_files(Path(word).expanduser())
+    return list(dict.fromkeys(files)), overrides
+
+
+def _experiment_files(path: Path) -> list[Path]:
+    if not _exists(str(path)):
+        raise InputError(f"'{path}' is neither a file nor a key=value")
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)):
+        raise InputError(f"{path} holds no YAML file")
+    return files
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def value_of(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def for_hydra(override: str, multirun: bool) -> str:
+    """Hydra would refuse a key that only some kernel declares, so every key is forced in, and kexp validates them."""
+    key, value = key_of(override), value_of(override)
+    if override.startswith("~") or key.startswith("hydra") or "/" in key or "@" in key:
+        return override
+    if key in (*GROUPS, "experiment") and not value.startswith("{"):
+        return f"{key}={value}"
+    if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+        several = multirun and key != "out" and not _exists(value)  # the engines' file names have commas
+        value = ",".join(map(quoted, value.split(",") if several else [value]))
+    return f"++{key}={value}"
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _exists(text: str) -> bool:
+    try:
+        return Path(text).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or ~ of no user
+        return False

@@ -1,0 +1,79 @@
+"""Reading users' YAML. Only true and false are flags, and 010 is ten: YAML 1.1's guesses are switched off."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from kexp.core.errors import InputError
+from kexp.core.files import read_text
+
+MAX_DEPTH = 50
+MAX_VALUES = 10**6  # counting each alias in full, since a few nested ones can stand for billions
+TAG = "tag:yaml.org,2002:"
+SCALARS = {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9]+(_[0-9]{3})*",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(TAG + kind, re.compile(rf"(?:{pattern})\Z")) for kind, pattern in SCALARS.items()]
+    }
+
+
+_Loader.add_constructor(TAG + "int", lambda _, node: int(node.value))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is not None:
+            _check(root, 0, {})
+        content = {} if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = "YAML is indented with spaces, and this is a tab" if "'\\t'" in str(error.problem) else error.problem
+        raise InputError(f"{path}, line {line}: {problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold keys and their values; it holds a {type(content).__name__}")
+    return content
+
+
+def _check(node: yaml.Node, depth: int, sizes: dict[int, int]) -> int:
+    """Refuse repeated keys and excess. Returns how many values the node stands for."""
+    if depth > MAX_DEPTH:
+        raise _problem(node, f"nested deeper than the limit of {MAX_DEPTH}")
+    if id(node) not in sizes:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node)
+            children = [child for pair in node.value for child in pair]
+        sizes[id(node)] = 1 + sum(_check(child, depth + 1, sizes) for child in children)
+    if sizes[id(node)] > MAX_VALUES:
+        raise _problem(node, f"this stands for more than the limit of {MAX_VALUES:,} values")
+    return sizes[id(node)]
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in lines:
+                raise _problem(key, f"the key '{key.value}' is already set on line {lines[key.value]}")
+            lines[key.value] = key.start_mark.line + 1
+
+
+def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -1,0 +1,100 @@
+"""An experiment: one composed and validated YAML, as plain frozen data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kexp.core.point import Case, Config, Point
+from kexp.core.space import Space
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    device_name: str | None = None
+    capability: int | None = None
+    """Major and minor together: 90 for Hopper."""
+    shared_memory: int | None = None
+    """Bytes that one block may use."""
+    sms: int | None = None
+    memory_gb: float | None = None
+    bandwidth_tb_s: float | None = None
+    tflops: float | None = None
+    """Dense 16-bit matrix rate."""
+    uuid: str | None = None
+    """Set once a card of this machine is chosen."""
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.name == "cpu"
+
+    def figures(self) -> dict[str, Any]:
+        """What constraints may name."""
+        names = ("name", "capability", "shared_memory", "sms", "memory_gb")
+        return {f"hardware.{name}": getattr(self, name) for name in names}
+
+    def floor_us(self, flops: float | None, moved_bytes: float | None) -> float | None:
+        """The least time that this much work can take here."""
+        if flops is None or moved_bytes is None or not self.tflops or not self.bandwidth_tb_s:
+            return None
+        return max(flops / self.tflops, moved_bytes / self.bandwidth_tb_s) / 1e6
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    """The absolute path of a Python file, or the name of a module."""
+    settings: Point = field(default_factory=Point)
+    target: str | None = None
+    """A Triton kernel that `run` launches without passing a config, as `module:name`."""
+    draws: int = 1
+
+
+@dataclass(frozen=True)
+class Search:
+    strategy: str = "guided"
+    configs: tuple[Config, ...] = ()
+    """What `strategy=list` tries."""
+    max_configs: int | None = None
+    max_seconds: float | None = None
+    between_keys: bool = False
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a config is compiled, checked and timed."""
+
+    cold_cache: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    compile_s: float = 120.0
+    run_s: float = 30.0
+    compile_workers: int | None = None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    hardware: Hardware
+    kernel: Kernel | None
+    """Only a replay may go without."""
+    space: Space
+    cases: tuple[Case, ...]
+    model: str | None = None
+    sharding: Point = field(default_factory=Point)
+    shapes: Point = field(default_factory=Point)
+    search: Search = Search()
+    method: Method = Method()
+    seed: int = 0
+    lookup: Mapping[str, str] = field(default_factory=dict)
+    """The table's rule for each axis that is not looked up by nearest."""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """What goes by name to the kernel's functions, besides the case."""
+        return {**self.shapes, **(self.kernel.settings if self.kernel else {})}
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """What constraints may name, besides the case and the knobs."""
+        return {**self.hardware.figures(), **self.values}

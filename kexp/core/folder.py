@@ -1,0 +1,74 @@
+"""Run folders: one writer at a time, and old contents set aside, never overwritten."""
+
+import fcntl
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from kexp.core import layout
+from kexp.core.errors import InputError
+
+CONTENTS = (layout.JOURNAL, layout.TABLE, layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS, layout.AUTOTUNE)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The kernel drops the lock however this process ends, so none is ever stale."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / layout.LOCK).open("a")
+    except (NotADirectoryError, FileExistsError, PermissionError) as error:
+        raise InputError(f"cannot use {folder} as a run folder: {error.strerror}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another kexp is running in {folder}. Wait for it, or choose another out=.") from None
+        yield
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Move kexp's files to a dated sibling, and leave anything else where it is."""
+    manifest = folder / layout.MANIFEST
+    present = [folder / name for name in CONTENTS if (folder / name).exists()]
+    if not present and not manifest.exists():
+        return None
+    sibling = _new_sibling(folder.resolve())
+    # The manifest is copied first and removed last, so a crash leaves no journal without one.
+    if manifest.exists():
+        shutil.copy2(manifest, sibling)
+    for path in present:
+        shutil.move(path, sibling)
+    manifest.unlink(missing_ok=True)
+    return sibling
+
+
+def _new_sibling(folder: Path) -> Path:
+    stem = f"{folder.name}.{time.strftime(layout.DATED)}"
+    siblings = (folder.with_name(f"{stem}-{number}" if number else stem) for number in count())
+    sibling = next(path for path in siblings if not path.exists())
+    sibling.mkdir()
+    return sibling
+
+
+def find_runs(paths: Iterable[Path]) -> list[Path]:
+    """Each path is a run folder, or a parent of several."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not (runs := runs_under(path)):
+            cause = f"holds no run (no {layout.MANIFEST})" if path.is_dir() else "is not a folder"
+            raise InputError(f"{path} {cause}")
+        found |= {run.resolve(): run for run in runs}
+    return list(found.values())
+
+
+def runs_under(path: Path) -> list[Path]:
+    if (path / layout.MANIFEST).is_file():
+        return [path]
+    folders = sorted(manifest.parent for manifest in path.rglob(layout.MANIFEST))
+    return [
+        folder for folder in folders if (folder / layout.JOURNAL).exists() and not layout.is_set_aside(folder, path)
+    ]

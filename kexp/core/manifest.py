@@ -1,0 +1,69 @@
+"""run.json: what a journal's trials were trials of. With the journal, it is all that a table is derived from."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kexp.core.errors import InputError
+from kexp.core.files import check_format, read_json, write_json
+from kexp.core.point import Case, Config, Point, freeze
+from kexp.core.trial import Timer
+
+FORMAT = 1
+
+
+class Row(NamedTuple):
+    """One case of the table."""
+
+    case: Case
+    key: Point
+    """The values by which the table finds it."""
+    incumbent: Config | None = None
+    floor_us: float | None = None
+    added: bool = False
+    """kexp added it between two of the cases asked for."""
+
+
+class Gaps(NamedTuple):
+    """How the table does at sizes between its keys."""
+
+    probed: int
+    worst_loss: float | None
+    """None where a neighbour's config failed outright."""
+    worst_case: Case
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    created: str
+    identity: Point
+    """Trials of another identity are never mixed into this run."""
+    timer: Timer
+    provenance: Point
+    axes: Point
+    """Each axis of the table, in order, with its rule."""
+    knobs: tuple[str, ...]
+    constraints: tuple[str, ...]
+    context: Point
+    default: Config | None
+    rows: tuple[Row, ...]
+    gaps: Gaps | None = None
+    finished: bool = False
+    wall_s: float | None = None
+
+    def write(self, path: Path) -> None:
+        nested = {"rows": [row._asdict() for row in self.rows], "gaps": self.gaps and self.gaps._asdict()}
+        write_json(path, {"format": FORMAT, **vars(self), **nested})
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        content: dict[str, Any] = freeze(read_json(path))
+        check_format(content.get("format"), FORMAT, path)
+        try:
+            values = {field.name: content[field.name] for field in fields(cls)}
+            rows = tuple(Row(**row) for row in values["rows"])
+            gaps = values["gaps"] and Gaps(**values["gaps"])
+            return cls(**values | {"timer": Timer(values["timer"]), "rows": rows, "gaps": gaps})
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error!r}). Start anew with fresh=true.") from None

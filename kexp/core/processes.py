@@ -1,0 +1,59 @@
+"""Helper processes that cannot outlive kexp."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+
+PR_SET_PDEATHSIG = 1
+
+
+class Helper:
+    """A fresh interpreter that runs `module.serve(connection)`, with this process at the other end."""
+
+    def __init__(self, module: str, environment: dict[str, str]) -> None:
+        self.connection, far_end = Pipe()
+        entry = f"enter({module!r}, {far_end.fileno()}, {os.getpid()})"
+        code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import enter; {entry}"
+        with far_end:
+            # Its own session keeps Ctrl-C from it: this process decides when it ends.
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", code],
+                env=os.environ | environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far_end.fileno()],
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self.connection.close()
+
+
+def enter(module: str, descriptor: int, parent: int) -> None:
+    """Where a helper starts."""
+    end_with(parent, signal.SIGTERM)
+    import_module(module).serve(Connection(descriptor))
+
+
+def end_with(parent: int, how: signal.Signals) -> None:
+    """Have Linux send this signal when the parent ends, even by `kill -9`."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(how))
+    if os.getppid() != parent:  # it ended before the request was made
+        os._exit(1)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))

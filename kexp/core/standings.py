@@ -1,0 +1,51 @@
+"""Who leads on each case, read from the trials alone, so that an unfinished run has an answer too."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kexp.core.point import Case, Config
+from kexp.core.trial import Phase, Trial
+
+UNCONFIRMED_MARGIN = 1.05  # what a config must gain to displace the incumbent on search times, taken minutes apart
+
+
+@dataclass
+class Standing:
+    """One case's trials."""
+
+    searched: dict[Config, Trial] = field(default_factory=dict)
+    raced: dict[Config, Trial] = field(default_factory=dict)
+    decided: Trial | None = None
+    """The winner of the last race that was run to its end."""
+
+    def add(self, trial: Trial) -> None:
+        (self.searched if trial.phase is Phase.SEARCH else self.raced)[trial.config] = trial
+        if trial.verdict:
+            self.decided = trial
+
+    def has_failed(self, config: Config) -> bool:
+        """One failure is enough: a config that is right only sometimes is wrong."""
+        return any(config in trials and not trials[config].ok for trials in (self.searched, self.raced))
+
+    def ranking(self) -> list[Trial]:
+        """The search trials of the configs that never failed, fastest first."""
+        return sorted((t for t in self.searched.values() if not self.has_failed(t.config)), key=lambda t: t.time)
+
+    def winner(self, incumbent: Config | None) -> Trial | None:
+        if self.decided and not self.has_failed(self.decided.config):
+            return self.decided
+        if not (ranking := self.ranking()):
+            return None
+        holder = next((trial for trial in ranking if trial.config == incumbent), None)
+        return holder if holder and holder.time < UNCONFIRMED_MARGIN * ranking[0].time else ranking[0]
+
+
+class Standings(defaultdict[Case, Standing]):
+    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+        super().__init__(Standing)
+        self.add(trials)
+
+    def add(self, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            self[trial.case].add(trial)

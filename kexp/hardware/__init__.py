@@ -1,0 +1,1 @@
+"""What devices this machine has."""

@@ -1,0 +1,58 @@
+"""From the `hardware` group to the device that a job runs on."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+from kexp.core.errors import NotApplicableError
+from kexp.core.experiment import Hardware
+from kexp.core.fields import Fields
+from kexp.hardware.detect import Gpu
+
+# Bytes of shared memory that one block may ask for, by compute capability, for cards with no file in conf/hardware.
+SHARED_MEMORY = {70: 98304, 75: 65536, 80: 166912, 87: 166912, 90: 232448, 100: 232448, 103: 232448, 110: 232448}
+OTHER_SHARED_MEMORY = 101376  # the graphics lines: 8.6, 8.9 and 12.x
+
+
+def parse_hardware(content: object) -> Hardware:
+    given = Fields(content, "hardware", [field.name for field in fields(Hardware) if field.name != "uuid"])
+    return Hardware(
+        name=given.text("name") or "auto",
+        device_name=given.text("device_name"),
+        capability=given.integer("capability"),
+        shared_memory=given.integer("shared_memory"),
+        sms=given.integer("sms"),
+        memory_gb=given.number("memory_gb"),
+        bandwidth_tb_s=given.number("bandwidth_tb_s"),
+        tflops=given.number("tflops"),
+    )
+
+
+def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware]) -> Hardware:
+    """The hardware as it will be measured. Times are never taken under the name of a card that is not here."""
+    if wanted.is_interpreter:
+        return wanted
+    if wanted.name == "auto" and gpus:
+        stated = {name: value for name, value in vars(wanted).items() if value is not None and name != "name"}
+        return replace(describe(gpus[0], catalogue), **stated | {"device_name": gpus[0].name})
+    for gpu in gpus:
+        if gpu.name == wanted.device_name:
+            return replace(wanted, uuid=gpu.uuid)
+    if not gpus:
+        advice = "Use hardware=cpu for Triton's interpreter, or dry_run=true to plan."
+        raise NotApplicableError(f"hardware={wanted.name} needs a GPU, and this machine has none. {advice}")
+    here = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
+    raise NotApplicableError(f"hardware={wanted.name} is {wanted.device_name}, and this machine has {here}.")
+
+
+def describe(gpu: Gpu, catalogue: Sequence[Hardware]) -> Hardware:
+    for known in catalogue:
+        if known.device_name == gpu.name:
+            return replace(known, uuid=gpu.uuid)
+    return Hardware(
+        name="auto",
+        device_name=gpu.name,
+        capability=gpu.capability,
+        shared_memory=SHARED_MEMORY.get(gpu.capability, OTHER_SHARED_MEMORY),
+        memory_gb=round(gpu.total_bytes / 2**30),
+        uuid=gpu.uuid,
+    )

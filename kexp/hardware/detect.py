@@ -1,0 +1,71 @@
+"""The GPUs that a CUDA program started from here would see, found through NVML so that no context is made."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    pci_id: str
+    """device:vendor, in hex."""
+    capability: int
+    total_bytes: int
+    free_bytes: int
+
+
+def visible_gpus() -> list[Gpu]:
+    """In the order of CUDA_VISIBLE_DEVICES. With no driver there are none."""
+    with _nvml() as nvml:
+        gpus = [_read(nvml, index) for index in range(nvml.nvmlDeviceGetCount())] if nvml else []
+    listing = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return gpus if listing is None else list(_listed(gpus, listing))
+
+
+@cache
+def driver_version() -> str | None:
+    with _nvml() as nvml:
+        return str(nvml.nvmlSystemGetDriverVersion()) if nvml else None
+
+
+def _listed(gpus: list[Gpu], listing: str) -> Iterator[Gpu]:
+    """CUDA's rule: indices or the starts of UUIDs, up to the first entry that names no one device."""
+    for entry in map(str.strip, listing.split(",")):
+        named = [gpu for gpu in gpus if entry == str(gpu.index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))]
+        if len(named) != 1:
+            return
+        yield named[0]
+
+
+def _read(nvml: Any, index: int) -> Gpu:
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    device, vendor = divmod(nvml.nvmlDeviceGetPciInfo(handle).pciDeviceId, 2**16)
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = memory.total, memory.free
+    except nvml.NVMLError:  # a card that shares the host's memory has no figure of its own
+        total = free = 0
+    uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", 10 * major + minor, total, free)
+
+
+@contextmanager
+def _nvml() -> Iterator[Any]:
+    import pynvml  # as slow to import as the rest of a table lookup
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield None
+        return
+    try:
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()

@@ -1,0 +1,35 @@
+"""What the shipped kernels share."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kexp.core.dtypes import TORCH_NAMES, short_name
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, TORCH_NAMES[short_name(name)])
+    return dtype
+
+
+def random_weights(*shape: int, dtype: str, device: str) -> torch.Tensor:
+    """Normal weights, scaled so that a product over the last dimension keeps its input's variance."""
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=device).normal_(std=shape[-1] ** -0.5)
+
+
+def cdiv(total: int, block: int) -> int:
+    """`triton.cdiv` costs microseconds on the host, which a launcher pays at every call."""
+    return -(-total // block)
+
+
+@triton.jit
+def banded_tile(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """The (row, column) of a tile in a 1-D grid that walks bands of `band` rows, down each column in turn.
+
+    Programs that run together then share operands, which stay in the L2 cache.
+    """
+    tiles_in_band = band * column_tiles
+    top = index // tiles_in_band * band
+    height = tl.minimum(band, row_tiles - top)
+    place = index % tiles_in_band
+    return top + place % height, place // height

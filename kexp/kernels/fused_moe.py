@@ -1,0 +1,82 @@
+"""A whole mixture-of-experts layer, with no host synchronisation.
+
+    x [M, K]   w1 [E, 2N, K] (gate, then up)   w2 [E, K, N]   weights, experts [M, topk]   result [M, K]
+
+    result[t] = sum over j of weights[t, j] * w2[e] @ (silu(gate) * up),  e = experts[t, j],  gate, up = w1[e] @ x[t]
+
+An expert id of E or more belongs to another rank and adds nothing here. The six knobs mean what they mean in vLLM,
+and the layer keeps vLLM's five steps, so that a table tuned on this kernel carries over.
+"""
+
+import torch
+from torch import Tensor
+
+from kexp.kernels.common import random_weights
+from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate, sum_pairs
+
+
+def shared(device: str, dtype: str, E: int, N: int, K: int) -> tuple[Tensor, Tensor]:
+    return random_weights(E, 2 * N, K, dtype=dtype, device=device), random_weights(E, K, N, dtype=dtype, device=device)
+
+
+def inputs(shared: tuple[Tensor, Tensor], M: int, topk: int, ep: int, routing: str) -> tuple[Tensor, ...]:
+    w1, w2 = shared
+    E, _, K = w1.shape
+    logits = torch.randn(M, E * ep, device=w1.device)
+    if routing == "skewed":  # Zipf's law over a random order of the experts
+        logits -= (torch.randperm(E * ep, device=w1.device) + 1).log()
+    scores, experts = logits.topk(topk)
+    return torch.randn(M, K, dtype=w1.dtype, device=w1.device), w1, w2, scores.softmax(-1), experts.int()
+
+
+def reference(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    topk = experts.shape[1]
+    ids, order = experts.flatten().sort()
+    tokens = order // topk
+    rows = x.float()[tokens]
+    results = torch.zeros_like(rows)
+    counts = ids.bincount().tolist()
+    for own_w1, own_w2, own_rows, result in zip(w1, w2, rows.split(counts), results.split(counts), strict=False):
+        if len(own_rows):
+            gate, up = (own_rows @ own_w1.float().T).chunk(2, dim=-1)
+            torch.mm(torch.nn.functional.silu(gate) * up, own_w2.float().T, out=result)
+    return torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, results * weights.flatten()[order, None])
+
+
+def run(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    BLOCK_SIZE_M: int,
+    BLOCK_SIZE_N: int,
+    BLOCK_SIZE_K: int,
+    GROUP_SIZE_M: int,
+    num_warps: int,
+    num_stages: int,
+) -> Tensor:
+    tiling = (BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, num_warps, num_stages)
+    weights, experts = weights.contiguous(), experts.contiguous()
+    groups = group_pairs(experts, len(w1), BLOCK_SIZE_M)
+    hidden = silu_gate(expert_gemm(x, w1, groups, weights, False, *tiling))
+    return sum_pairs(expert_gemm(hidden, w2, groups, weights, True, *tiling), experts, len(w1))
+
+
+def default(M: int, E: int) -> dict[str, int]:
+    """What vLLM uses for 16-bit weights when it finds no table."""
+    return {
+        "BLOCK_SIZE_M": next((tile for most, tile in ((32, 16), (96, 32), (512, 64)) if most >= M), 128),
+        "BLOCK_SIZE_N": 64 if M <= 64 else 128,
+        "BLOCK_SIZE_K": 128 if M <= 64 else 64,
+        "GROUP_SIZE_M": 16 if M // E > 128 else 1,
+        "num_warps": 4 if M <= 128 else 8,
+        "num_stages": 4 if M <= 32 else 3,
+    }
+
+
+def cost(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, experts: Tensor) -> tuple[int, int]:
+    """The two GEMMs' operations; and the bytes of the input, the result and each expert that gets a token."""
+    own = [count for count in experts.flatten().bincount().tolist()[: len(w1)] if count]
+    parameters = w1[0].numel() + w2[0].numel()
+    return 2 * sum(own) * parameters, (len(own) * parameters + 2 * x.numel()) * x.itemsize

@@ -1,0 +1,1 @@
+"""Models, and the kernel shapes that follow from how they are sharded."""

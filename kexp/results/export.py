@@ -1,0 +1,100 @@
+"""Runs as the files that other programs load."""
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from kexp.core.errors import InputError, KexpError
+from kexp.core.files import write_text
+from kexp.core.point import spell
+from kexp.core.trial import Timer
+from kexp.results.run import Run
+from kexp.results.sheets import recording_csv
+from kexp.tables import moe
+
+
+class File(NamedTuple):
+    path: Path
+    text: str
+
+
+class Format(NamedTuple):
+    files: Callable[[Run], list[File]]
+    advice: str = ""
+    """How to make the engine use the files in `{folder}`."""
+
+
+def export(runs: Sequence[Run], name: str, folder: Path) -> Iterator[str]:
+    """Write the files, and yield what the user should know. If any run cannot be exported, nothing is written."""
+    chosen = FORMATS[name]
+    planned: dict[Path, tuple[Run, str]] = {}
+    for run in runs:
+        for path, text in chosen.files(run):
+            if path in planned:
+                raise InputError(
+                    f"{planned[path][0].folder} and {run.folder} would both be written to {folder / path}. "
+                    "Export them to separate folders."
+                )
+            planned[path] = run, text
+    for path, (run, text) in planned.items():
+        write_text(folder / path, text)
+        yield f"Wrote {folder / path}"
+        yield from (f"  {caveat}" for caveat in _caveats(run))
+    if chosen.advice:
+        yield chosen.advice.format(folder=shlex.quote(str(folder.resolve())))
+
+
+def _caveats(run: Run) -> Iterator[str]:
+    if run.label:
+        yield f"{run.label}."
+    if unconfirmed := sum(result.winner.verdict is None for result in run.results):
+        yield f"{unconfirmed} entries are the best so far, not yet confirmed in the finals."
+    if run.unsolved:
+        yield f"No entry for {'; '.join(spell(row.case) for row in run.unsolved)}."
+
+
+def _csv(run: Run) -> list[File]:
+    return [File(Path(f"{run.name}.csv"), recording_csv(run))]
+
+
+def _moe(run: Run, engine: str) -> list[File]:
+    device = _device(run, engine)
+    shapes = run.provenance["shapes"]
+    if set(run.manifest.knobs) != set(moe.KNOBS) or list(run.manifest.axes) != ["M"]:
+        raise InputError(f"{run.folder} is no fused MoE run: {engine} needs the axis M and {', '.join(moe.KNOBS)}")
+    if "E" not in shapes:
+        raise InputError(f"{run.folder} has no MoE shape to name the file by. Run it with kernel= and model=.")
+    dtype = "float32" if run.provenance["settings"].get("dtype") == "fp32" else None
+    name = moe.MoeName(shapes["E"], shapes["N"], moe.device_word(device, engine), dtype)
+    configs = {result.row.key["M"]: result.winner.config for result in run.results}
+    triton = (run.provenance.get("triton") or "").partition("+")[0]
+    # A recording does not say which Triton made it. SGLang needs some version's folder, and searches them all.
+    path = moe.relative_path(name, engine, triton or version("triton").partition("+")[0])
+    return [File(path, moe.body(configs, engine, triton))]
+
+
+def _device(run: Run, engine: str) -> str:
+    if run.manifest.timer is Timer.INTERPRETER:
+        raise InputError(f"{run.folder} was timed in Triton's interpreter, and such times must not steer {engine}")
+    if not run.provenance.get("device"):
+        raise InputError(f"{run.folder} is a replay with no device to name the file by. Run it with hardware=.")
+    if not run.results:
+        raise KexpError(f"{run.folder} has no valid config for any case")
+    return str(run.provenance["device"])
+
+
+FORMATS = {
+    "vllm": Format(
+        lambda run: _moe(run, "vllm"),
+        "To use it: VLLM_TUNED_CONFIG_FOLDER={folder} vllm serve MODEL --moe-backend triton\n"
+        "vLLM's log then says 'Using configuration from ... for MoE layer'.",
+    ),
+    "sglang": Format(
+        lambda run: _moe(run, "sglang"),
+        "To use it: SGLANG_MOE_CONFIG_DIR={folder} python -m sglang.launch_server --moe-runner-backend triton ...\n"
+        "That folder replaces SGLang's packaged tables, so copy into it any others that the model needs.",
+    ),
+    "csv": Format(_csv),
+}

@@ -1,0 +1,43 @@
+"""Writing the files of a run folder that are derived from its journal."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from kexp.core import layout
+from kexp.core.files import write_json, write_text
+from kexp.results.run import Run
+from kexp.results.sheets import results_csv
+from kexp.results.summary import summarise, summarise_sweep
+
+
+def write_results(run: Run) -> str:
+    """Returns the summary."""
+    write_json(run.folder / layout.TABLE, run.table_json())
+    write_text(run.folder / layout.RESULTS, results_csv([run]))
+    write_text(run.folder / layout.SUMMARY, summary := summarise(run))
+    if run.provenance["strategy"] == "autotune":
+        _write_choices(run)
+    return summary
+
+
+def write_sweep(parent: Path, runs: Sequence[Run], others: Sequence[tuple[str, str]]) -> str:
+    """Returns the overview. summary.md has each job's own summary after it."""
+    overview = summarise_sweep(parent.resolve().name, runs, others)
+    write_text(parent / layout.RESULTS, results_csv(runs, name_runs=True))
+    write_text(parent / layout.SUMMARY, "\n".join([overview, *(f"#{summarise(run)}" for run in runs)]))
+    return overview
+
+
+def _write_choices(run: Run) -> None:
+    """What Triton's autotuner chose, in one file for each of its keys."""
+    for result in run.results:
+        name = re.sub(r"[^\w.=-]+", "_", "_".join(map(str, result.row.key.values())))[:200]
+        content = {
+            "key": result.row.key,
+            "config": result.winner.config,
+            "reference_us": result.winner.baseline_us,
+            "kernel_us": result.winner.time,
+            "timer": run.manifest.timer,
+        }
+        write_json(run.folder / layout.AUTOTUNE / f"{name}.json", content)

@@ -1,0 +1,43 @@
+"""Rows of cells as Markdown or CSV. Users' text stays text in both."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from kexp.core.fields import unquote
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Padded, so that it reads as well on a terminal as it renders."""
+    cells = [[escape(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(2, *map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [[cell.rjust(width) for cell, width in zip(row, widths, strict=True)] for row in cells]
+    lines.insert(1, [":".rjust(width, "-") for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def escape(text: str) -> str:
+    return re.sub(r"([\\|<`*]|(?<=\])\()", r"\\\1", " ".join(text.split()))
+
+
+def as_csv(records: Sequence[Mapping[str, object]], columns: Iterable[str]) -> str:
+    writer = csv.DictWriter(buffer := io.StringIO(), list(columns), lineterminator="\n", extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
+    return buffer.getvalue()
+
+
+def _cell(value: object) -> object:
+    if value is None or isinstance(value, tuple):
+        return json.dumps(value)
+    # A spreadsheet would run a formula, and a replay would read a list, a number or a flag.
+    is_text = isinstance(value, str) and value
+    if is_text and (str(value)[0] in "=+-@\t['" or unquote(value) != value or _is_word(str(value))):
+        return f"'{value}"
+    return value
+
+
+def _is_word(text: str) -> bool:
+    return text.lower() in ("true", "false", "none", "null")

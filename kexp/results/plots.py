@@ -1,0 +1,81 @@
+"""The pictures of a run."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kexp.core.point import is_number, spell
+from kexp.results.run import Result, Run
+
+PANELS_ACROSS = 3
+MAX_PANELS = 12
+LINES = {
+    "time_us": ("tuned", "-o", "tab:blue"),
+    "incumbent_us": ("incumbent", "--s", "tab:orange"),
+    "baseline_us": ("baseline", "-.^", "tab:green"),
+    "floor_us": ("floor", ":", "gray"),
+}
+
+
+def figures(run: Run, trials: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
+    """`trials` has the rows of results.csv."""
+    if run.results and run.results[0].row.case:
+        yield "time", _times(run)
+    knobs = [name for name in trials if name.startswith("config.") and trials[name].nunique() > 1]
+    if run.results and knobs:
+        yield "knobs", _knob_effects(run, trials[trials["status"] == "ok"], knobs[:MAX_PANELS])
+
+
+def _times(run: Run) -> Figure:
+    """Time along the last axis, with a panel for each value of the others."""
+    *others, axis = run.results[0].row.case
+    groups: dict[str, list[Result]] = {}
+    for result in run.results:
+        groups.setdefault(spell({name: result.row.case[name] for name in others}), []).append(result)
+    figure, panels = _panels(run, min(len(groups), MAX_PANELS), (7.5, 4.5) if len(groups) == 1 else (4.5, 3.2))
+    for panel, (title, results) in zip(panels, groups.items(), strict=False):
+        places = [result.row.case[axis] for result in results]
+        on_a_scale = all(is_number(place) and place > 0 for place in places)
+        for name, (label, style, colour) in LINES.items():
+            times = [result.figures().get(name, math.nan) for result in results]
+            if not np.isnan(times).all():
+                panel.plot(places if on_a_scale else list(map(str, places)), times, style, c=colour, ms=4, label=label)
+        if on_a_scale:
+            panel.set_xscale("log", base=2)
+            panel.xaxis.set_major_formatter("{x:g}")
+        panel.set(title=title, xlabel=axis, ylabel=f"{run.manifest.timer} time (µs)", yscale="log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.grid(alpha=0.3, which="both")
+    panels[0].legend()
+    return figure
+
+
+def _knob_effects(run: Run, trials: pd.DataFrame, knobs: list[str]) -> Figure:
+    """For each value of a knob: on each case, the best time with that value over the best with any."""
+    axes = [name for name in trials if name.startswith("case.")]
+    case = trials[axes].astype(str).agg(" ".join, axis=1) if axes else pd.Series("", index=trials.index)
+    slowdown = trials["time_us"] / trials["time_us"].groupby(case).transform("min")
+    figure, panels = _panels(run, len(knobs), (3.4, 2.6))
+    for panel, knob in zip(panels, knobs, strict=True):
+        values = sorted(trials[knob].dropna().unique(), key=lambda v: (0, v) if np.isreal(v) is True else (1, str(v)))
+        for place, value in enumerate(values):
+            best = slowdown[trials[knob] == value].groupby(case).min()
+            panel.plot([place] * len(best), best, ".", c="tab:blue", alpha=0.35)
+            panel.plot(place, np.exp(np.log(best).mean()), "_", c="black", ms=18)
+        panel.set_xticks(range(len(values)), list(map(str, values)))
+        panel.set(xlabel=knob.removeprefix("config."), xlim=(-0.5, len(values) - 0.5))
+        panel.grid(alpha=0.3, axis="y")
+    figure.supylabel("best time with this value / best time, a dot a case", fontsize="medium")
+    return figure
+
+
+def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    across = min(count, PANELS_ACROSS)
+    down = math.ceil(count / across)
+    figure = Figure((max(6.0, size[0] * across), max(4.0, size[1] * down)), layout="constrained")
+    figure.suptitle(f"{run.name}\n{run.label or run.provenance['device']}", fontsize="medium")
+    return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]

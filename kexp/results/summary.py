@@ -1,0 +1,111 @@
+"""The report that ends a run, on the terminal and in summary.md."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from kexp.core.point import spell
+from kexp.core.trial import Status, Timer
+from kexp.results.grids import escape, markdown
+from kexp.results.run import Result, Run
+
+REASONS_SHOWN = 5
+
+
+def summarise(run: Run) -> str:
+    blocks = [f"# {escape(run.name)}", "\n".join(_context(run)), _winners(run), "\n".join(_findings(run))]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def summarise_sweep(name: str, runs: Sequence[Run], others: Sequence[tuple[str, str]]) -> str:
+    """`others` has the name and the reason of each job that left no run."""
+    rows = [
+        [
+            run.name,
+            f"{run.provenance.get('device') or '-'} ({run.manifest.timer})",
+            f"{len(run.results)} of {len(run.manifest.rows)}",
+            f"{run.mean_gain:.3f}x" if run.mean_gain else "-",
+        ]
+        for run in runs
+    ]
+    table = markdown(["job", "timed on", "cases solved", "gain"], rows) if rows else ""
+    notes = "\n".join(f"- {escape(job)}: {escape(reason)}" for job, reason in others)
+    return "\n\n".join(filter(None, [f"# {escape(name)}", table, notes])) + "\n"
+
+
+def _context(run: Run) -> Iterator[str]:
+    facts = run.provenance
+    if run.label:
+        yield f"- **{run.label}.**"
+    if run.manifest.timer is Timer.GPU:
+        yield f"- {facts['device']}, Triton {facts['triton']}; {facts['timing']}"
+    if subject := spell({**facts["shapes"], **facts["settings"]}):
+        yield f"- {escape(subject)}"
+    if run.manifest.knobs:
+        yield f"- config: {escape(' / '.join(run.manifest.knobs))}"
+
+
+def _winners(run: Run) -> str:
+    if not run.results:
+        return ""
+    time = "time (us)" if run.manifest.timer is Timer.GPU else f"{run.manifest.timer} time (us)"
+    columns = {
+        "best config": [_config(run, result) for result in run.results],
+        time: [f"{result.winner.time:,.1f}" for result in run.results],
+        "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
+        "over baseline": [_over_baseline(result) for result in run.results],
+        "of ceiling": [f"{result.ceiling_share:.0%}" if result.ceiling_share else "" for result in run.results],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    axes = list(run.results[0].row.case)
+    cases = [[str(result.row.case.get(axis, "")) for axis in axes] for result in run.results]
+    for case, result in zip(cases, run.results, strict=True):
+        if result.row.added:
+            case[-1] = f"+{case[-1]}"
+    rows = [[*case, *cells] for case, cells in zip(cases, zip(*columns.values(), strict=True), strict=True)]
+    return markdown([*axes, *columns], rows)
+
+
+def _config(run: Run, result: Result) -> str:
+    return "/".join(str(result.winner.config.get(knob, "-")) for knob in run.manifest.knobs)
+
+
+def _gain(result: Result) -> str:
+    if result.winner.verdict is None:
+        return "not confirmed"
+    if result.winner.config == result.winner.verdict.incumbent:
+        return "incumbent kept"
+    if gain := result.gain:
+        return f"{gain.ratio:.3f}x ({gain.low:.3f} to {gain.high:.3f})"
+    if (incumbent := result.row.incumbent) is None:
+        return ""
+    return "incumbent failed" if result.standing.has_failed(incumbent) else "incumbent not tried"
+
+
+def _over_baseline(result: Result) -> str:
+    return f"{result.winner.baseline_us / result.winner.time:.2f}x" if result.winner.baseline_us else ""
+
+
+def _findings(run: Run) -> Iterator[str]:
+    if run.mean_gain and run.manifest.knobs:
+        yield f"- Gain over the incumbent: {run.mean_gain:.3f}x (geometric mean)."
+    if gaps := run.manifest.gaps:
+        added = sum(row.added for row in run.manifest.rows)
+        worst = "a config that fails" if gaps.worst_loss is None else f"{gaps.worst_loss:.1%}"
+        where = f"the worst loss left is {worst}, at {escape(spell(gaps.worst_case))}"
+        yield f"- Between the keys: {gaps.probed} sizes timed and {added} keys added (+); {where}."
+    statuses = Counter(trial.status for trial in run.searched)
+    counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status]) or "none"
+    took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
+    yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
+    yield from _failures(run)
+    for row in run.unsolved[:REASONS_SHOWN]:
+        yield f"- **No valid config** for {escape(spell(row.case)) or 'the one case'}."
+    if len(run.unsolved) > REASONS_SHOWN:
+        yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
+
+
+def _failures(run: Run) -> Iterator[str]:
+    """One example of each status; results.csv has them all."""
+    examples = {trial.status: trial for trial in reversed(run.trials) if trial.error}
+    for status, trial in examples.items():
+        yield f"  - {status}, such as {escape(spell({**trial.case, **trial.config}))}: {escape(trial.error or '')}"

@@ -1,0 +1,50 @@
+"""MLflow in a process of its own: it takes seconds to import and to open, which can pass while the job runs."""
+
+import atexit
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kexp.core.errors import KexpError
+from kexp.core.processes import Helper
+from kexp.results.store import Store, mlflow_environment
+
+PATIENCE_S = 300
+
+
+class Tracker:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._helper = Helper("kexp.results.tracking", mlflow_environment())
+        self._helper.connection.send(store)
+        atexit.register(self.stop)
+
+    def log(self, folder: Path) -> bool:
+        """Bring the store up to date with a run folder. Returns whether there was anything new."""
+        return bool(self._call("log", folder.absolute()))
+
+    def experiment_id(self) -> str:
+        return str(self._call("experiment_id"))
+
+    def stop(self) -> None:
+        self._helper.stop()
+
+    def _call(self, *request: object) -> Any:
+        connection = self._helper.connection
+        try:
+            connection.send(request)
+            if not connection.poll(PATIENCE_S):
+                self.stop()
+                raise TimeoutError(f"no answer in {PATIENCE_S} s")
+            problem, value = connection.recv()
+        except (EOFError, OSError) as error:
+            problem, value = str(error) or "its process died", None
+        if problem:
+            raise KexpError(f"MLflow at {self.store.shown} failed: {problem}")
+        return value
+
+
+@cache
+def tracker_for(store: Store) -> Tracker:
+    """One for all the jobs of a sweep."""
+    return Tracker(store)

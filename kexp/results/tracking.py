@@ -1,0 +1,183 @@
+"""A run folder in MLflow: a run for the job, and a child for each case with its trials as a table.
+
+A run for each trial would take minutes. Everything is read from the folder, so a run can be logged at any time.
+"""
+
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from kexp.core import layout
+from kexp.core.point import spell
+from kexp.core.trial import Timer
+from kexp.results import plots
+from kexp.results.run import Result, Run
+from kexp.results.sheets import result_records
+from kexp.results.store import SQLITE, Store
+from kexp.results.summary import summarise
+
+RUN_TAG = "kexp.run"
+STATE_TAG = "kexp.state"  # set last, so that a logging that was cut short is done again
+PARENT_TAG = "mlflow.parentRunId"
+MAX_NOTE = 5000
+
+
+def serve(connection: Connection) -> None:
+    """The far end of `Tracker`."""
+    logging.disable(logging.WARNING)
+    store = connection.recv()
+    with suppress(Exception):  # the first request tries again, and reports it
+        _records(store)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, *arguments = connection.recv()
+            try:
+                answer = None, getattr(_records(store), method)(*arguments)
+            except Exception as error:
+                answer = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300], None  # type: ignore[assignment]
+            connection.send(answer)
+
+
+class Records:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        with self._lock():
+            if store.file and not store.file.exists():
+                _create(store.file)
+            self._client = MlflowClient(store.uri)
+            self._experiment = self._open_experiment()
+
+    def experiment_id(self) -> str:
+        return self._experiment
+
+    def log(self, folder: Path) -> bool:
+        run = Run.read(folder)
+        state = hashlib.sha256(json.dumps([len(run.trials), run.manifest.rows, run.manifest.finished]).encode())
+        with self._lock():
+            parent, logged_state = self._find_or_create(run)
+            if logged_state == state.hexdigest():
+                return False
+            trials = pd.DataFrame(result_records(run))
+            self._log_job(parent, run, trials)
+            self._log_cases(parent, run, trials)
+            self._client.set_terminated(parent, "FAILED" if run.unsolved else "FINISHED")
+            self._client.set_tag(parent, STATE_TAG, state.hexdigest())
+        return True
+
+    def _lock(self) -> AbstractContextManager[object]:
+        """Processes that create one store at once break it for good, and SQLite has one writer anyway."""
+        return FileLock(f"{self._store.file}.lock") if self._store.file else nullcontext()
+
+    def _open_experiment(self) -> str:
+        found = self._client.get_experiment_by_name(self._store.experiment)
+        if found is None:
+            artifacts = self._store.file and (self._store.file.parent / "mlartifacts").as_uri()
+            return str(self._client.create_experiment(self._store.experiment, artifacts))
+        if found.lifecycle_stage == "deleted":
+            self._client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def _find_or_create(self, run: Run) -> tuple[str, str | None]:
+        for found in self._tagged(RUN_TAG, run.manifest.id):
+            return found.info.run_id, found.data.tags.get(STATE_TAG)
+        return self._create_run(_title(run), {RUN_TAG: run.manifest.id}), None
+
+    def _log_job(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
+        facts = run.provenance
+        plain = {name: value for name, value in facts.items() if not isinstance(value, dict) and value is not None}
+        params = {**plain, **facts["sharding"], **facts["shapes"], **facts["settings"], "timer": run.manifest.timer}
+        totals = {
+            "configs": len({trial.config for trial in run.searched}),
+            "trials": len(run.searched),
+            "failed_trials": sum(not trial.ok for trial in run.searched),
+            "gain": run.mean_gain,
+            "wall_s": run.manifest.wall_s,
+            "worst_loss_between_keys": run.manifest.gaps and run.manifest.gaps.worst_loss,
+        }
+        tags = {"mlflow.note.content": summarise(run)[:MAX_NOTE], "kexp.folder": str(run.folder)}
+        # A param cannot change, and a resumed run may come from a newer kexp or under another label.
+        logged = self._client.get_run(parent).data.params
+        self._log_batch(parent, totals, {name: v for name, v in params.items() if _key(name) not in logged}, tags)
+        self._client.log_dict(parent, run.table_json(), layout.TABLE)
+        for name in (layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS):
+            if (run.folder / name).exists():
+                self._client.log_artifact(parent, str(run.folder / name))
+        for name, figure in plots.figures(run, trials):
+            self._client.log_figure(parent, figure, f"{name}.png", save_kwargs={"dpi": 110})
+
+    def _log_cases(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
+        for outdated in self._tagged(PARENT_TAG, parent):  # their params are winners, which may have changed
+            self._client.delete_run(outdated.info.run_id)
+        results = {result.row.case: result for result in run.results}
+        first = 0
+        for row in run.manifest.rows:
+            standing = run.standings[row.case]
+            own, first = trials.iloc[first : (end := first + len(standing.raced | standing.searched))], end
+            child = self._create_run(f"{spell(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent})
+            result = results.get(row.case)
+            params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
+            self._log_batch(child, _metrics(run, result), params, {})
+            if len(own):
+                self._client.log_table(child, own, "trials.json")
+            self._client.set_terminated(child, "FINISHED" if result else "FAILED")
+
+    def _tagged(self, tag: str, value: str) -> Iterable[Any]:
+        runs: Iterable[Any] = self._client.search_runs(
+            [self._experiment], f"tags.`{tag}` = '{value}'", max_results=20000
+        )
+        return runs
+
+    def _create_run(self, name: str, tags: dict[str, str]) -> str:
+        return str(self._client.create_run(self._experiment, tags=tags, run_name=name[:250]).info.run_id)
+
+    def _log_batch(
+        self, run_id: str, metrics: Mapping[str, float | None], params: Mapping[str, object], tags: Mapping[str, str]
+    ) -> None:
+        now = int(time.time() * 1000)
+        self._client.log_batch(
+            run_id,
+            [Metric(name, value, now, 0) for name, value in metrics.items() if value is not None],
+            [Param(name, text) for name, text in {_key(k): str(v)[:500] for k, v in params.items()}.items()],
+            [RunTag(name, value) for name, value in tags.items()],
+        )
+
+
+_records = cache(Records)
+
+
+def _create(file: Path) -> None:
+    """Under another name, since a store whose making was cut short never opens again."""
+    draft = file.with_name(f".{file.name}.new")
+    for leftover in (draft, Path(f"{draft}-journal")):
+        leftover.unlink(missing_ok=True)
+    MlflowClient(f"{SQLITE}{draft}").search_experiments()
+    draft.replace(file)
+
+
+def _title(run: Run) -> str:
+    """The run list shows little but names, so the name says what was timed, and where."""
+    return f"{run.name} ({run.provenance['device'] if run.manifest.timer is Timer.GPU else run.manifest.timer})"
+
+
+def _metrics(run: Run, result: Result | None) -> dict[str, float]:
+    figures = result.figures() if result else {}
+    # Under the same name, MLflow would chart an interpreter's time beside a GPU's.
+    prefix = "interpreter_" if run.manifest.timer is Timer.INTERPRETER else ""
+    return {prefix + name: value for name, value in figures.items()}
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w .:-]", "_", name)

@@ -1,0 +1,51 @@
+"""The finals: who takes part, and whether the incumbent was beaten by more than the noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, stdev
+
+from kexp.core.point import Config
+from kexp.core.standings import Standing
+from kexp.core.trial import Gain, Trial, Verdict
+
+CHALLENGERS = 4
+WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
+MIN_GAIN = 1.003  # where buffers happen to lie moves a time by about this much, in every round alike
+MAX_ROUNDS, MIN_ROUNDS = 10, 5
+RACE_US = 2e6  # slow kernels get fewer rounds
+# Student's t at 99%, two-sided, by degrees of freedom. So strict because the challenger is the luckiest of four.
+T_99 = {1: 63.657, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}
+
+
+def finalists(standing: Standing, incumbent: Config | None) -> list[Config]:
+    ranking = standing.ranking()
+    close = [t.config for t in ranking if t.config != incumbent and t.time <= WITHIN * ranking[0].time]
+    return [t.config for t in ranking if t.config == incumbent] + close[:CHALLENGERS]
+
+
+def rounds_for(round_us: float) -> int:
+    return max(MIN_ROUNDS, min(MAX_ROUNDS, int(RACE_US / max(round_us, 1.0))))
+
+
+def judge(trials: Sequence[Trial], incumbent: Config | None) -> list[Trial]:
+    """The race's trials with the winner's last, carrying the verdict. A journal that has it has the whole race."""
+    winner = min(trials, key=lambda trial: trial.time)
+    verdict = Verdict(tuple(trial.config for trial in trials), incumbent)
+    if holder := next((trial for trial in trials if trial.config == incumbent), None):
+        gain = gain_over(holder, winner)
+        if gain.low <= 1 or gain.ratio < MIN_GAIN:
+            winner, gain = holder, Gain(1.0, 1.0, 1.0)
+        verdict = replace(verdict, incumbent_us=holder.time, gain=gain)
+    return [*(trial for trial in trials if trial is not winner), replace(winner, verdict=verdict)]
+
+
+def gain_over(holder: Trial, challenger: Trial) -> Gain:
+    """Yuen's trimmed t interval on the log ratio, round by round: pairing cancels drift, and trimming one stall."""
+    ratios = sorted(math.log(a / b) for a, b in zip(holder.samples_us, challenger.samples_us, strict=True))
+    cut = 1 if len(ratios) >= MAX_ROUNDS else 0
+    kept = ratios[cut : len(ratios) - cut]
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = stdev(winsorised) * math.sqrt((len(ratios) - 1) / (len(kept) * (len(kept) - 1)))
+    middle, margin = fmean(kept), T_99[min(len(kept) - 1, max(T_99))] * error
+    return Gain(*(round(math.exp(value), 4) for value in (middle, middle - margin, middle + margin)))

@@ -1,0 +1,138 @@
+"""A lookup table: from a case to the best config that is valid for it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kexp.core.constraints import Constraint
+from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
+from kexp.core.point import Case, Config, Point, is_number, point, spell
+
+CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
+OPTIONAL_AXIS = "dtypes"
+
+
+class Rule(StrEnum):
+    """How an axis matches a number. Anything that is not a number matches exactly."""
+
+    NEAREST = "nearest"  # a tie goes to the smaller
+    ROUND_UP = "round_up"
+    EXACT = "exact"
+    FIRST_NEAREST = "first_nearest"  # vLLM's and SGLang's: a tie goes to the first in the file
+
+
+class Entry(NamedTuple):
+    case: Case
+    config: Config
+
+
+class Match(NamedTuple):
+    case: Case
+    """The entry's own case; for the default, the case asked."""
+    config: Config
+    match: str
+    """`exact`, `nearest` or `default`."""
+
+
+class Table:
+    """Get one from `kexp.load_table`. `lookup`, `exact` and `provenance` are public."""
+
+    def __init__(
+        self,
+        name: str,
+        axes: Mapping[str, Rule],
+        entries: Sequence[Entry],
+        *,
+        constraints: Sequence[Constraint] = (),
+        context: Mapping[str, Any] | None = None,
+        default: Config | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name, self.axes, self.entries, self.default = name, dict(axes), list(entries), default
+        self.constraints, self.context = tuple(constraints), dict(context or {})
+        self.provenance = dict(provenance or {})
+        self.strict = False
+        self._warned: set[str] = set()
+        self._cached = lru_cache(CACHE_SIZE)(lambda **case: self.find(case))
+
+    def lookup(self, /, **case: Any) -> Match:
+        """The entry nearest to this case, axis by axis, that breaks no constraint for it; else the default."""
+        try:
+            return self._cached(**case)
+        except TypeError:  # a list, which cannot be a key of the cache
+            return self.find(case)
+
+    def exact(self, /, **case: Any) -> Match:
+        """The entry for this very case. Raises a LookupError if there is none."""
+        asked = self._checked(case)
+        for entry in self.entries:
+            if entry.case == asked:
+                return Match(entry.case, entry.config, "exact")
+        raise NoConfigError(f"{self.name} has no entry for {spell(asked)}")
+
+    def find(self, case: Mapping[str, Any], accept: Callable[[Config], bool] = lambda _: True) -> Match:
+        asked = self._checked(case)
+        for entry in _nearest_first(self.entries, list(self.axes.items()), asked):
+            if self._is_valid(entry.config, asked) and accept(entry.config):
+                return Match(entry.case, entry.config, "exact" if entry.case == asked else "nearest")
+        if self.default is None or not (self._is_valid(self.default, asked) and accept(self.default)):
+            rules = "".join(f"; it must meet '{constraint.text}'" for constraint in self.constraints)
+            raise NoConfigError(f"{self.name} has no config that is valid for {spell(asked)}{rules}")
+        self.complain("default", f"{self.name} has no entry that suits {spell(asked)}, which leaves only the default")
+        return Match(asked, self.default, "default")
+
+    def complain(self, topic: str, message: str) -> None:
+        """Warn once a topic, or raise in strict mode."""
+        if self.strict:
+            raise NoConfigError(message)
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, TableWarning, stacklevel=4)
+
+    def _is_valid(self, config: Config, case: Case) -> bool:
+        values = {**self.context, **case, **config}
+        return all(constraint.holds(values) for constraint in self.constraints)
+
+    def _checked(self, case: Mapping[str, Any]) -> Case:
+        for name in case:
+            if name not in self.axes:
+                raise InputError(f"{self.name} has no axis '{name}'. {suggest(name, self.axes)}")
+        values = {}
+        for axis in self.axes:
+            known = {entry.case[axis] for entry in self.entries}
+            if axis in case:
+                values[axis] = _plain(case[axis])
+            elif axis == OPTIONAL_AXIS and len(known) == 1:
+                values[axis] = next(iter(known))
+            else:
+                raise InputError(f"a lookup in {self.name} needs {', '.join(self.axes)}; {axis} is missing")
+            if known and all(map(is_number, known)) and not (is_number(values[axis]) and math.isfinite(values[axis])):
+                raise InputError(f"{axis} must be a number in {self.name}; got {values[axis]!r}")
+        return point(values)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's integers as Python's."""
+    return value if isinstance(value, int) or not hasattr(value, "__index__") else value.__index__()
+
+
+def _nearest_first(entries: Sequence[Entry], axes: list[tuple[str, Rule]], asked: Point) -> Iterator[Entry]:
+    if not axes:
+        yield from entries
+        return
+    (axis, rule), rest = axes[0], axes[1:]
+    rows: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        rows.setdefault(entry.case[axis], []).append(entry)
+    for key in _keys_in_order(list(rows), rule, asked[axis]):
+        yield from _nearest_first(rows[key], rest, asked)
+
+
+def _keys_in_order(keys: list[Any], rule: Rule, value: Any) -> list[Any]:
+    if rule is Rule.EXACT or not is_number(value):
+        return [key for key in keys if key == value]
+    numbers = [key for key in keys if is_number(key) and (rule is not Rule.ROUND_UP or key >= value)]
+    return sorted(numbers if rule is Rule.FIRST_NEAREST else sorted(numbers), key=lambda key: abs(key - value))
