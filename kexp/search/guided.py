@@ -1,0 +1,126 @@
+"""The default strategy: Bayesian optimisation of every case at once, by three tactics that take turns.
+
+A kernel's times span a factor of twenty, the last percent matters, and the best config often stands beside a cliff.
+No one model sees all three, so each tactic looks at the times in its own way.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from kexp.core.point import Config, spell
+from kexp.core.problem import Problem
+from kexp.core.trial import Trial
+from kexp.search.knobs import Floats
+from kexp.search.pool import Pool
+from kexp.search.surrogate import Surrogate
+
+Rows = NDArray[np.intp]
+
+MAX_PENDING = 32  # with more under way, the budget goes before the results can guide it
+MIN_TOLD = 4  # with fewer results a model is no better than chance
+MEMORY = 256  # the most configs that a model sees: its cost grows with their square
+REFIT_GROWTH = 1.25  # a fit costs several proposals, and changes little until the data has grown by this much
+SHARPNESS = 16  # a config 4% behind scores half, and all the slow ones score alike
+SLOWEST = 0.1  # a config further behind, or one that failed, would otherwise swamp the logarithms
+SHORTEST_US = 1e-6  # a coarse timer can report zero
+
+
+def sharp(speeds: Floats) -> Floats:
+    return speeds**SHARPNESS
+
+
+def broad(speeds: Floats) -> Floats:
+    return np.log(np.maximum(speeds, SLOWEST))
+
+
+@dataclass(frozen=True)
+class Tactic:
+    score: Callable[[Floats], Floats]
+    """What is modelled, given speeds where 1 is a case's leader and 0 is a failure."""
+    optimism: float | None
+    """The factor on the model's doubt in the expected improvement, or None to go by doubt alone."""
+    reach: float = math.inf
+    """How many steps from its leader a case looks."""
+
+
+REFINE = Tactic(sharp, optimism=0.5)  # wins the last percent
+EXPLORE = Tactic(broad, optimism=2.0, reach=3)  # follows the trends that slow configs reveal, to a better basin
+PROBE = Tactic(broad, optimism=None, reach=1)  # tries the steps that a model wrongly writes off beside a cliff
+TURNS = (REFINE, EXPLORE, REFINE, PROBE)
+
+
+class Guided:
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self._pool = Pool(problem, random.Random(seed))
+        self._columns = {case: column for column, case in enumerate(problem.cases)}
+        self._speeds: dict[int, Floats] = {}  # by row, then case: 1/time, 0 for a failure, NaN for no trial
+        self._models = {tactic.score: Surrogate(len(problem.space.knobs)) for tactic in TURNS}
+        self._fitted_at = 0
+        self._threads = ThreadpoolController()
+
+    def ask(self, count: int, tried: Set[Config]) -> list[Config]:
+        # Sorted, because the order of a set changes from one process to the next.
+        told = {self._pool.configs[row] for row in self._speeds}
+        pending = self._pool.rows(sorted(tried - told, key=spell))
+        chosen: list[int] = []
+        with self._threads.limit(limits=1, user_api="blas"):  # the other cores are compiling
+            for _ in range(min(count, MAX_PENDING - len(pending))):
+                if (row := self._choose(pending + chosen)) is None:
+                    break
+                chosen.append(row)
+        return [self._pool.configs[row] for row in chosen]
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        for row, trial in zip(self._pool.rows(trial.config for trial in trials), trials, strict=True):
+            speeds = self._speeds.setdefault(row, np.full(len(self._columns), np.nan))
+            if trial.case in self._columns:
+                speeds[self._columns[trial.case]] = 1 / max(trial.time, SHORTEST_US) if trial.ok else 0
+
+    def _choose(self, pending: list[int]) -> int | None:
+        taken = {*self._speeds, *pending}
+        sample = self._pool.sample(taken)
+        if len(self._speeds) < MIN_TOLD or not sample:
+            return next(iter(sample), None)
+        told, speeds = self._evidence()
+        leaders = told[np.nan_to_num(speeds).argmax(axis=0)]
+        # Stepping on from pending configs too crosses a large space without a wait for each result.
+        nearby = [row for centre in [*leaders, *pending] for row in self._pool.neighbours(centre) if row not in taken]
+        candidates = np.unique(sample + nearby)
+        self._refit(told, speeds)
+        tactic = TURNS[len(taken) % len(TURNS)]
+        worth = self._worth(tactic, [*told, *pending], speeds, candidates)
+        local = worth * self._within(tactic.reach, candidates, leaders)
+        return int(candidates[(local if local.any() else worth).sum(axis=1).argmax()])
+
+    def _evidence(self) -> tuple[Rows, Floats]:
+        """The rows to learn from, and their speeds relative to each case's leader."""
+        told, speeds = np.array(list(self._speeds)), np.array(list(self._speeds.values()))
+        fastest = np.nan_to_num(speeds).max(axis=0)
+        speeds /= np.where(fastest, fastest, 1)
+        # The best configs say where to look, and the latest where not to look again.
+        priority = np.nan_to_num(speeds).max(axis=1)
+        priority[-MEMORY // 2 :] = np.inf
+        kept = np.argsort(-priority, kind="stable")[:MEMORY]
+        return told[kept], speeds[kept]
+
+    def _refit(self, told: Rows, speeds: Floats) -> None:
+        if len(self._speeds) >= REFIT_GROWTH * self._fitted_at:
+            self._fitted_at = len(self._speeds)
+            for score, model in self._models.items():
+                model.fit(self._pool.features[told], score(speeds))
+
+    def _worth(self, tactic: Tactic, taken: list[int], speeds: Floats, candidates: Rows) -> Floats:
+        """What each candidate promises each case."""
+        features = self._pool.features
+        forecast = self._models[tactic.score].forecast(features[taken], tactic.score(speeds), features[candidates])
+        worth = forecast.spread if tactic.optimism is None else forecast.improvement(tactic.optimism)
+        return np.where(self._pool.allowed[candidates], worth, 0)
+
+    def _within(self, reach: float, candidates: Rows, leaders: Rows) -> NDArray[np.bool_]:
+        return self._pool.knobs.distance(self._pool.features[candidates], self._pool.features[leaders]) <= reach
