@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import kexp
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Hardware
@@ -14,7 +13,7 @@ GROUPS = ("hardware", "strategy", "model", "kernel", "space", "cases")
 SUFFIXES = (".yaml", ".yml")
 
 # A wheel has these folders inside the package, and a checkout beside it.
-_PACKAGE = Path(kexp.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
 

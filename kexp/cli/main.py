@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment, misc]
+            warnings.showwarning = lambda message, *_: warn(str(message))
             return _dispatch(arguments)
     except KeyboardInterrupt:
         print("kexp: interrupted", file=sys.stderr)

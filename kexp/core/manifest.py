@@ -62,8 +62,9 @@ class Manifest:
         check_format(content.get("format"), FORMAT, path)
         try:
             values = {field.name: content[field.name] for field in fields(cls)}
-            rows = tuple(Row(**row) for row in values["rows"])
-            gaps = values["gaps"] and Gaps(**values["gaps"])
-            return cls(**values | {"timer": Timer(values["timer"]), "rows": rows, "gaps": gaps})
+            values["timer"] = Timer(values["timer"])
+            values["rows"] = tuple(Row(**row) for row in values["rows"])
+            values["gaps"] = values["gaps"] and Gaps(**values["gaps"])
+            return cls(**values)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error!r}). Start anew with fresh=true.") from None

@@ -40,7 +40,9 @@ class Problem:
         return all(constraint.holds(values) for constraint in self.space.constraints)
 
     def cases_for(self, config: Config) -> list[Case]:
-        return [case for case in self.cases if self.allows(config, case)]
+        if self._case_free is None:
+            return [case for case in self.cases if self.allows(config, case)]
+        return list(self.cases) if self.is_usable(config) else []
 
     def is_usable(self, config: Config) -> bool:
         """Whether at least one case can run this config."""

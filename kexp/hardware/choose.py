@@ -32,8 +32,8 @@ def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware])
     if wanted.is_interpreter:
         return wanted
     if wanted.name == "auto" and gpus:
-        stated = {name: value for name, value in vars(wanted).items() if value is not None and name != "name"}
-        return replace(describe(gpus[0], catalogue), **stated | {"device_name": gpus[0].name})
+        stated = {name: value for name, value in vars(wanted).items() if value and not name.endswith("name")}
+        return replace(describe(gpus[0], catalogue), **stated)
     for gpu in gpus:
         if gpu.name == wanted.device_name:
             return replace(wanted, uuid=gpu.uuid)

@@ -61,12 +61,12 @@ def _knob_effects(run: Run, trials: pd.DataFrame, knobs: list[str]) -> Figure:
     slowdown = trials["time_us"] / trials["time_us"].groupby(case).transform("min")
     figure, panels = _panels(run, len(knobs), (3.4, 2.6))
     for panel, knob in zip(panels, knobs, strict=True):
-        values = sorted(trials[knob].dropna().unique(), key=lambda v: (0, v) if np.isreal(v) is True else (1, str(v)))
+        values = sorted(set(trials[knob].dropna()), key=lambda v: (0, v) if is_number(v) else (1, str(v)))
         for place, value in enumerate(values):
             best = slowdown[trials[knob] == value].groupby(case).min()
             panel.plot([place] * len(best), best, ".", c="tab:blue", alpha=0.35)
             panel.plot(place, np.exp(np.log(best).mean()), "_", c="black", ms=18)
-        panel.set_xticks(range(len(values)), list(map(str, values)))
+        panel.set_xticks(range(len(values)), [f"{v:g}" if is_number(v) else str(v) for v in values])
         panel.set(xlabel=knob.removeprefix("config."), xlim=(-0.5, len(values) - 0.5))
         panel.grid(alpha=0.3, axis="y")
     figure.supylabel("best time with this value / best time, a dot a case", fontsize="medium")

@@ -33,14 +33,14 @@ class Result:
     @property
     def gain(self) -> Gain | None:
         """Known once the finals have confirmed the winner."""
-        return self.winner.verdict and self.winner.verdict.gain
+        return self.winner.verdict.gain if self.winner.verdict else None
 
     @property
     def incumbent_us(self) -> float | None:
         if self.winner.verdict:
             return self.winner.verdict.incumbent_us
         trial = None if self.row.incumbent is None else self.standing.searched.get(self.row.incumbent)
-        return trial and trial.time_us
+        return trial.time_us if trial else None
 
     @property
     def ceiling_share(self) -> float | None:
@@ -50,9 +50,7 @@ class Result:
         figures = {
             "time_us": self.winner.time,
             "incumbent_us": self.incumbent_us,
-            "gain": self.gain and self.gain.ratio,
-            "gain_low": self.gain and self.gain.low,
-            "gain_high": self.gain and self.gain.high,
+            **({"gain": gain.ratio, "gain_low": gain.low, "gain_high": gain.high} if (gain := self.gain) else {}),
             "baseline_us": self.winner.baseline_us,
             "floor_us": self.row.floor_us and round(self.row.floor_us, 3),
             "ceiling_share": self.ceiling_share and round(self.ceiling_share, 4),

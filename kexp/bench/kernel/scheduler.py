@@ -46,7 +46,7 @@ class Scheduler:
 
     async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> None:
         needs, has_died = await self._discover(config, cases)
-        builds = {case: [self._start(build) for build in needs.get(case, ())] for case in cases}
+        builds = {case: [self.compile(build) for build in needs.get(case, ())] for case in cases}
         await self._prepare_while_idle(cases)
         faults = {case: next(filter(None, await asyncio.gather(*builds[case])), None) for case in cases}
         async with self._one_config:
@@ -114,12 +114,12 @@ class Scheduler:
             return _blame(fault, config, case)
         return trial
 
-    def _start(self, build: Build) -> asyncio.Task[Fault | None]:
+    def compile(self, build: Build) -> asyncio.Task[Fault | None]:
         if build.key not in self._builds:
-            self._builds[build.key] = asyncio.create_task(self._compile(build))
+            self._builds[build.key] = asyncio.create_task(self._build(build))
         return self._builds[build.key]
 
-    async def _compile(self, build: Build) -> Fault | None:
+    async def _build(self, build: Build) -> Fault | None:
         compiler = await self._idle_compilers.get()
         try:
             await compiler.call("build", build.recipe)

@@ -47,7 +47,7 @@ class Station:
 
     def describe(self) -> tuple[dict[str, str], Space | None]:
         versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
-        return versions, self._target and self._target.own_space()
+        return versions, self._target.own_space() if self._target else None
 
     def survey(self, case: Case) -> CaseFacts:
         draws = self._workloads.get(case).draws

@@ -90,7 +90,7 @@ def _named_job(
         bool(kernel_file) and choices.cases == choices.kernel and not any(key.startswith("cases") for key in keys),
         {key for key in keys if not (file and file.declares(key))},
     )
-    name = job_name(composed, file and file.path, overrides, swept)
+    name = job_name(composed, file.path if file else None, overrides, swept)
     try:
         return Named(name, make_job(composed, origin))
     except NotApplicableError as reason:

@@ -1,0 +1,33 @@
+"""What the benchmarks share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+RECORDINGS = Path(__file__).parent / "recordings"
+MIXTRAL_TP4 = {"E": 8, "N": 3584, "K": 4096, "topk": 2}
+BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+
+def cold_run(*words: str) -> float:
+    """The wall time of one whole `kexp run`, from an empty Triton cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        started = time.monotonic()
+        command = [sys.executable, "-m", "kexp", "run", *words]
+        subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+        return time.monotonic() - started
+
+
+def moe_layers(E: int, N: int, K: int, topk: int, sizes: tuple[int, ...] = BATCH_SIZES) -> dict[int, tuple[Any, ...]]:
+    """The arguments of `fused_moe` at each batch size."""
+    import torch
+
+    from kexp.kernels import fused_moe
+
+    torch.manual_seed(0)
+    weights = fused_moe.shared("cuda", "bf16", E, N, K)
+    return {M: fused_moe.inputs(weights, M, topk, 1, "uniform") for M in sizes}

@@ -1,0 +1,47 @@
+"""The shipped kernels compile for sm_90, and what is compiled ahead is what their launches ask for."""
+
+import json
+
+import pytest
+from helpers import ROOT, python
+
+SCRIPT = """
+import json, sys
+sys.path.insert(0, {tests!r})
+import offline
+from kexp.kernels import {name} as kernel
+calls = [lambda M=M: kernel.run(*{inputs}, **{config}) for M in (1, 24, 256)]
+needs = offline.discover(*calls)
+offline.compile_ahead(kernel.__name__, needs[0])
+kernels, hits = offline.warm_up(calls[1])
+print(json.dumps({{
+    "keys": [[build.key for build in builds] for builds in needs],
+    "hits": hits,
+    "wgmma": any("wgmma" in compiled.asm["ptx"] for compiled in kernels),
+    "targets": [compiled.metadata.target.arch for compiled in kernels],
+}}))
+"""
+KERNELS = {
+    "matmul": (
+        "kernel.inputs(kernel.shared('cpu', {dtype!r}, 256, 128), M, 128)",
+        "dict(BLOCK_M=64, BLOCK_N=64, BLOCK_K=64, GROUP_M=8, num_warps=4, num_stages=3)",
+        1,
+    ),
+    "fused_moe": (
+        "kernel.inputs(kernel.shared('cpu', {dtype!r}, 8, 256, 128), M, 2, 1, 'uniform')",
+        "kernel.default(256, 8)",
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_launch_finds_what_was_compiled_ahead(name, dtype, tmp_path):
+    inputs, config, count = KERNELS[name]
+    script = SCRIPT.format(tests=str(ROOT / "tests"), name=name, inputs=inputs.format(dtype=dtype), config=config)
+    seen = json.loads(python(script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
+    assert seen["keys"][0] == seen["keys"][1] == seen["keys"][2], "every batch size shares the compiled kernels"
+    assert seen["hits"] == [True] * count
+    assert seen["wgmma"]
+    assert set(seen["targets"]) == {90}

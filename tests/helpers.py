@@ -1,0 +1,81 @@
+"""What the tests share: the real command line, and readers of what it writes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+RECORDINGS = ROOT / "benchmarks" / "recordings"
+MIXTRAL = RECORDINGS / "moe_mixtral_tp4.csv.gz"
+COMMAND = [sys.executable, "-m", "kexp"]
+QUIET = "tracking.enabled=false"
+ON_CPU = ("hardware=cpu", QUIET)
+
+# What each mode of data/faulty.py deserves.
+STATUSES = {
+    "default": "ok",
+    "best": "ok",
+    "abort": "crashed",
+    "half": "wrong",
+    "segfault": "crashed",
+    "in_place": "ok",
+    "exit": "error",
+    "hang": "timeout",
+    "kept": "ok",
+    "kept_half": "wrong",
+    "raise": "error",
+    "memory": "out_of_resources",
+    "leak": "ok",
+    "wrong": "wrong",
+    "nan": "wrong",
+    "uncompilable": "compile_error",
+}
+
+
+def environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**inherited, "PYTHONPATH": path, **extra}
+
+
+def kexp(*words, expect=0, **env):
+    """Run the real command in the working directory."""
+    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, env=environment(**env))
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def python(code, **env):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment(**env))
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def write_yaml(path, **content):
+    Path(path).write_text(yaml.safe_dump(content, sort_keys=False))
+    return path
+
+
+def faulty_experiment(modes, sizes=(16,), **more):
+    return write_yaml(
+        "faulty.yaml",
+        kernel={"source": str(DATA / "faulty.py")},
+        cases={"n": list(sizes)},
+        space={"knobs": {"mode": list(modes)}, "default": {"mode": next(iter(modes))}},
+        strategy={"name": "list", "configs": [{"mode": mode} for mode in modes]},
+        **more,
+    )
+
+
+def trials(folder, phase="search"):
+    records = map(json.loads, Path(folder, "trials.jsonl").read_text().splitlines())
+    return [record for record in records if phase in (None, record["phase"])]
+
+
+def table(folder):
+    return json.loads(Path(folder, "table.json").read_text())
