@@ -109,10 +109,12 @@ class Runner:
         standing = self._standings[row.case]
         while rivals := [config for config in rivals if not standing.has_failed(config)]:
             verdict = standing.decided and standing.decided.verdict
-            if verdict and set(verdict.rivals) == set(rivals) and verdict.incumbent == row.incumbent:
+            is_repeat = verdict and set(verdict.rivals) == set(rivals) and verdict.incumbent == row.incumbent
+            if is_repeat and standing.raced[rivals[0]].phase in (phase, Phase.FINAL):
                 return [standing.raced[config] for config in rivals]
             round_us = sum(standing.searched[config].time for config in rivals if config in standing.searched)
-            rounds = finals.rounds_for(round_us := round_us * self._launches_per_sample)
+            round_us *= self._launches_per_sample
+            rounds = between.ROUNDS if phase is Phase.PROBE else finals.rounds_for(round_us)
             if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
                 break
             trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds)]
@@ -147,7 +149,10 @@ class Runner:
         served = [won.config for won in winners if won and self.plan.problem.allows(won.config, row.case)]
         others = [config for other in neighbours for config in between.runners_up(self._standings[other.case])]
         rivals = [config for config in dict.fromkeys([row.incumbent, *served, *others]) if config in self._tried]
-        trials = self._race(row, [c for c in rivals if c and self.plan.problem.allows(c, row.case)], Phase.PROBE)
+        rivals = [config for config in rivals if config and self.plan.problem.allows(config, row.case)]
+        trials = self._race(row, rivals, Phase.PROBE)
+        if trials and between.loss(trials, served) > between.TOLERATED_LOSS:  # a new key deserves proper finals
+            trials = self._race(row, rivals, Phase.FINAL)
         return between.loss(trials, served) if trials else None
 
     def _record(self, trials: Sequence[Trial]) -> None:

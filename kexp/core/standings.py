@@ -1,6 +1,5 @@
 """Who leads on each case, read from the trials alone, so that an unfinished run has an answer too."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -41,10 +40,12 @@ class Standing:
         return holder if holder and holder.time < UNCONFIRMED_MARGIN * ranking[0].time else ranking[0]
 
 
-class Standings(defaultdict[Case, Standing]):
+class Standings(dict[Case, Standing]):
     def __init__(self, trials: Iterable[Trial] = ()) -> None:
-        super().__init__(Standing)
         self.add(trials)
+
+    def __missing__(self, case: Case) -> Standing:
+        return self.setdefault(case, Standing())
 
     def add(self, trials: Iterable[Trial]) -> None:
         for trial in trials:

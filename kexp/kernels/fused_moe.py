@@ -57,10 +57,10 @@ def run(
     num_stages: int,
 ) -> Tensor:
     tiling = (BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, num_warps, num_stages)
-    weights, experts = weights.contiguous(), experts.contiguous()
-    groups = group_pairs(experts, len(w1), BLOCK_SIZE_M)
+    weights, experts, E = weights.contiguous(), experts.contiguous(), w1.shape[0]
+    groups = group_pairs(experts, E, BLOCK_SIZE_M)
     hidden = silu_gate(expert_gemm(x, w1, groups, weights, False, *tiling))
-    return sum_pairs(expert_gemm(hidden, w2, groups, weights, True, *tiling), experts, len(w1))
+    return sum_pairs(expert_gemm(hidden, w2, groups, weights, True, *tiling), experts, E)
 
 
 def default(M: int, E: int) -> dict[str, int]:

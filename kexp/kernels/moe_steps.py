@@ -20,30 +20,29 @@ COLUMNS_AT_ONCE = 1024
 class Groups(NamedTuple):
     """Pairs in expert order, each expert's padded to whole tiles. Padding holds the number `pairs`."""
 
-    slots: Tensor
-    tile_experts: Tensor
-    tiles_used: Tensor
-    """One integer. It stays on the device, so grids are sized for the worst case and spare programs leave at once."""
+    plan: Tensor
+    """The number of tiles in use, then each tile's expert, then each tile's pairs."""
     pairs: int
+    most_tiles: int
+    """The number in use stays on the device, so grids are sized for the worst case and spare programs leave at once."""
     block_m: int
 
 
 def group_pairs(experts: Tensor, E: int, block_m: int) -> Groups:
     pairs = experts.numel()
     most_tiles = min(pairs, (pairs + E * (block_m - 1)) // block_m)
-    arrays = [experts.new_empty(size, dtype=torch.int32) for size in (most_tiles * block_m, most_tiles, 1)]
+    plan = experts.new_empty(1 + most_tiles * (1 + block_m), dtype=torch.int32)
     bins = max(32, 1 << (E - 1).bit_length())  # a histogram needs a bin for each lane of a warp
-    _group_pairs[(E,)](experts, *arrays, pairs, block_m, E, bins, PAIRS_AT_ONCE, num_warps=8)
-    return Groups(arrays[0], arrays[1], arrays[2], pairs, block_m)
+    _group_pairs[(E,)](experts, plan, pairs, most_tiles, block_m, E, bins, PAIRS_AT_ONCE, num_warps=8)
+    return Groups(plan, pairs, most_tiles, block_m)
 
 
-@triton.jit(do_not_specialize=["pairs", "block_m"])
+@triton.jit(do_not_specialize=["pairs", "most_tiles", "block_m"])
 def _group_pairs(
     experts: tl.tensor,
-    slots: tl.tensor,
-    tile_experts: tl.tensor,
-    tiles_used: tl.tensor,
+    plan: tl.tensor,
     pairs: tl.tensor,
+    most_tiles: tl.tensor,
     block_m: tl.tensor,
     E: tl.constexpr,
     BINS: tl.constexpr,
@@ -51,6 +50,7 @@ def _group_pairs(
 ) -> None:
     # One program an expert. Each counts all pairs for itself, which is cheaper than a second launch.
     expert = tl.program_id(0)
+    tile_experts, slots = plan + 1, plan + 1 + most_tiles
     lane = tl.arange(0, STEP)
     counts = tl.zeros((BINS,), tl.int32)
     for start in range(0, pairs, STEP):
@@ -60,7 +60,7 @@ def _group_pairs(
     first_tile = tl.sum(tl.where(tl.arange(0, BINS) < expert, tiles, 0))
     end_tile = tl.sum(tl.where(tl.arange(0, BINS) <= expert, tiles, 0))
     if expert == E - 1:
-        tl.store(tiles_used, end_tile)
+        tl.store(plan, end_tile)
 
     free = first_tile * block_m
     for start in range(0, pairs, STEP):
@@ -88,10 +88,10 @@ def expert_gemm(
     """Each pair's row times its expert's matrix, as [pairs, width]. `rows` has one row a token, or one a pair."""
     _, width, depth = w.shape
     out = rows.new_empty(groups.pairs, width)
-    row_tiles = len(groups.tile_experts)
+    row_tiles = groups.most_tiles
     _expert_gemm[(row_tiles * cdiv(width, block_n),)](
-        *(rows.contiguous(), w.contiguous(), out, weights, groups.slots, groups.tile_experts, groups.tiles_used),
-        *(width, depth, groups.pairs, groups.pairs // max(len(rows), 1), row_tiles, band, int(weighted)),
+        *(rows.contiguous(), w.contiguous(), out, weights, groups.plan),
+        *(width, depth, groups.pairs, groups.pairs // max(rows.shape[0], 1), row_tiles, band, int(weighted)),
         *(groups.block_m, block_n, block_k),
         num_warps=num_warps,
         num_stages=num_stages,
@@ -105,9 +105,7 @@ def _expert_gemm(
     w: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
-    slots: tl.tensor,
-    tile_experts: tl.tensor,
-    tiles_used: tl.tensor,
+    plan: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
     pairs: tl.tensor,
@@ -120,11 +118,11 @@ def _expert_gemm(
     BLOCK_K: tl.constexpr,
 ) -> None:
     row_tile, column_tile = banded_tile(tl.program_id(0), row_tiles, tl.cdiv(width, BLOCK_N), band)
-    if row_tile >= tl.load(tiles_used):
+    if row_tile >= tl.load(plan):
         return
-    pair = tl.load(slots + row_tile * BLOCK_M + tl.arange(0, BLOCK_M))
+    pair = tl.load(plan + 1 + row_tiles + row_tile * BLOCK_M + tl.arange(0, BLOCK_M))
     real = pair < pairs
-    expert = tl.load(tile_experts + row_tile).to(tl.int64)
+    expert = tl.load(plan + 1 + row_tile).to(tl.int64)
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     step = tl.arange(0, BLOCK_K)
     left_at = rows + (pair // pairs_per_row).to(tl.int64)[:, None] * depth + step[None, :]
@@ -145,7 +143,7 @@ def _expert_gemm(
 
 def silu_gate(gate_up: Tensor) -> Tensor:
     """[pairs, 2N] to [pairs, N]."""
-    pairs, N = len(gate_up), gate_up.shape[1] // 2
+    pairs, N = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(pairs, N)
     _silu_gate[(cdiv(pairs * N, COLUMNS_AT_ONCE),)](gate_up, out, pairs, N, COLUMNS_AT_ONCE)
     return out

@@ -1,7 +1,13 @@
 """The pictures of a run."""
 
+import io
 import math
+import os
+import signal
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
@@ -9,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kexp.core.point import is_number, spell
+from kexp.core.processes import end_with
 from kexp.results.run import Result, Run
 
 PANELS_ACROSS = 3
@@ -21,17 +28,25 @@ LINES = {
 }
 
 
-def figures(run: Run, trials: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
-    """`trials` has the rows of results.csv."""
-    if run.results and run.results[0].row.case:
-        yield "time", _times(run)
-    knobs = [name for name in trials if name.startswith("config.") and trials[name].nunique() > 1]
-    if run.results and knobs:
-        yield "knobs", _knob_effects(run, trials[trials["status"] == "ok"], knobs[:MAX_PANELS])
+@contextmanager
+def drawing(run: Run, trials: pd.DataFrame) -> Iterator[Iterator[tuple[str, bytes]]]:
+    """Each picture's name and PNG, drawn in other processes meanwhile. `trials` has the rows of results.csv."""
+    with ProcessPoolExecutor(len(PLOTS), get_context("fork"), end_with, (os.getpid(), signal.SIGKILL)) as pool:
+        pending = {name: pool.submit(_png, name, run, trials) for name in PLOTS if run.results}
+        yield ((name, png) for name, future in pending.items() if (png := future.result()))
 
 
-def _times(run: Run) -> Figure:
+def _png(name: str, run: Run, trials: pd.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    if figure := PLOTS[name](run, trials):
+        figure.savefig(buffer, format="png", dpi=110)
+    return buffer.getvalue()
+
+
+def _times(run: Run, _: pd.DataFrame) -> Figure | None:
     """Time along the last axis, with a panel for each value of the others."""
+    if not run.results[0].row.case:
+        return None
     *others, axis = run.results[0].row.case
     groups: dict[str, list[Result]] = {}
     for result in run.results:
@@ -54,8 +69,12 @@ def _times(run: Run) -> Figure:
     return figure
 
 
-def _knob_effects(run: Run, trials: pd.DataFrame, knobs: list[str]) -> Figure:
+def _knob_effects(run: Run, trials: pd.DataFrame) -> Figure | None:
     """For each value of a knob: on each case, the best time with that value over the best with any."""
+    trials = trials[trials["status"] == "ok"]
+    knobs = [name for name in trials if name.startswith("config.") and trials[name].nunique() > 1][:MAX_PANELS]
+    if not knobs:
+        return None
     axes = [name for name in trials if name.startswith("case.")]
     case = trials[axes].astype(str).agg(" ".join, axis=1) if axes else pd.Series("", index=trials.index)
     slowdown = trials["time_us"] / trials["time_us"].groupby(case).transform("min")
@@ -79,3 +98,6 @@ def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, li
     figure = Figure((max(6.0, size[0] * across), max(4.0, size[1] * down)), layout="constrained")
     figure.suptitle(f"{run.name}\n{run.label or run.provenance['device']}", fontsize="medium")
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+
+
+PLOTS = {"time": _times, "knobs": _knob_effects}

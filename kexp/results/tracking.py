@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -32,6 +33,9 @@ from kexp.results.summary import summarise
 RUN_TAG = "kexp.run"
 STATE_TAG = "kexp.state"  # set last, so that a logging that was cut short is done again
 PARENT_TAG = "mlflow.parentRunId"
+TRIALS = "trials.json"
+# What `log_table` would set, after three more trips to the store. It makes the UI show the file as a table.
+TABLE_TAG = {"mlflow.loggedArtifacts": json.dumps([{"path": TRIALS, "type": "table"}])}
 MAX_NOTE = 5000
 
 
@@ -71,8 +75,12 @@ class Records:
             if logged_state == state.hexdigest():
                 return False
             trials = pd.DataFrame(result_records(run))
-            self._log_job(parent, run, trials)
-            self._log_cases(parent, run, trials)
+            with plots.drawing(run, trials) as pictures, TemporaryDirectory() as drafts:
+                self._log_job(parent, run)
+                self._log_cases(parent, run, trials)
+                for name, png in pictures:
+                    Path(drafts, f"{name}.png").write_bytes(png)
+                self._client.log_artifacts(parent, drafts)
             self._client.set_terminated(parent, "FAILED" if run.unsolved else "FINISHED")
             self._client.set_tag(parent, STATE_TAG, state.hexdigest())
         return True
@@ -95,7 +103,7 @@ class Records:
             return found.info.run_id, found.data.tags.get(STATE_TAG)
         return self._create_run(_title(run), {RUN_TAG: run.manifest.id}), None
 
-    def _log_job(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
+    def _log_job(self, parent: str, run: Run) -> None:
         facts = run.provenance
         plain = {name: value for name, value in facts.items() if not isinstance(value, dict) and value is not None}
         params = {**plain, **facts["sharding"], **facts["shapes"], **facts["settings"], "timer": run.manifest.timer}
@@ -115,8 +123,6 @@ class Records:
         for name in (layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS):
             if (run.folder / name).exists():
                 self._client.log_artifact(parent, str(run.folder / name))
-        for name, figure in plots.figures(run, trials):
-            self._client.log_figure(parent, figure, f"{name}.png", save_kwargs={"dpi": 110})
 
     def _log_cases(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
         for outdated in self._tagged(PARENT_TAG, parent):  # their params are winners, which may have changed
@@ -126,12 +132,11 @@ class Records:
         for row in run.manifest.rows:
             standing = run.standings[row.case]
             own, first = trials.iloc[first : (end := first + len(standing.raced | standing.searched))], end
-            child = self._create_run(f"{spell(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent})
+            child = self._create_run(f"{spell(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent, **TABLE_TAG})
             result = results.get(row.case)
             params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
             self._log_batch(child, _metrics(run, result), params, {})
-            if len(own):
-                self._client.log_table(child, own, "trials.json")
+            self._client.log_text(child, own.to_json(orient="split", index=False), TRIALS)
             self._client.set_terminated(child, "FINISHED" if result else "FAILED")
 
     def _tagged(self, tag: str, value: str) -> Iterable[Any]:

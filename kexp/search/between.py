@@ -10,6 +10,7 @@ from kexp.core.standings import Standing
 from kexp.core.trial import Trial
 
 TOLERATED_LOSS = 0.05
+ROUNDS = 3  # enough to see a loss of that size
 RUNNERS_UP = 2  # of each neighbour
 
 

@@ -41,10 +41,11 @@ def test_groups_hold_each_pair_once_under_its_own_expert(device):
     experts = torch.randint(0, 5, (PAIRS_AT_ONCE + 9, 1), device=device)
     experts[experts == 3] = 0
     groups = group_pairs(experts, 5, 32)
-    tiles = groups.slots.view(-1, 32)[: int(groups.tiles_used)]
+    used, tile_experts, slots = groups.plan.split([1, groups.most_tiles, 32 * groups.most_tiles])
+    tiles = slots.view(-1, 32)[: int(used)]
     real = tiles < groups.pairs
     assert sorted(tiles[real].tolist()) == list(range(len(experts)))
-    assert torch.equal(experts[tiles[real], 0], groups.tile_experts[: len(tiles), None].expand_as(tiles)[real].long())
+    assert torch.equal(experts[tiles[real], 0], tile_experts[: len(tiles), None].expand_as(tiles)[real].long())
     assert real.any(dim=1).all()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from kexp.core.experiment import Method
 # The wider types get more, since a long sum in another order differs by far more than one rounding.
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 FP8_TOLERANCE = 0.25
-SCALE_SAMPLE = 2**16
+SCALE_SAMPLE = 2**14
 OUTLIER = 1000  # times the lower quartile
 
 
@@ -29,7 +30,8 @@ class Expected:
         self._method = method
         # A result is no more precise than the narrowest type that it was computed from.
         self._input_tolerance = max((TOLERANCES.get(tensor.dtype, 0.0) for tensor in inputs), default=0.0)
-        self._bounds: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._bounds: dict[tuple[int, float], Tensor] = {}
+        self.mismatch(self.tensors)  # works out the bounds now, while the GPU is idle
 
     def mismatch(self, result: object) -> str | None:
         """What is wrong with this result, if anything."""
@@ -61,13 +63,13 @@ class Expected:
 
     def _bound(self, index: int, dtype: torch.dtype) -> Tensor:
         """atol + rtol * |reference|. The default atol follows the reference's own scale, whatever its units."""
-        if (index, dtype) not in self._bounds:
+        default = max(self._input_tolerance, _tolerance(dtype), _tolerance(self.tensors[index].dtype))
+        rtol = default if self._method.rtol is None else self._method.rtol
+        if (index, rtol) not in self._bounds:
             size = (_widen(self.tensors[index]).abs() * 1.0).nan_to_num(posinf=0.0)
-            default = max(self._input_tolerance, _tolerance(dtype), _tolerance(self.tensors[index].dtype))
-            rtol = default if self._method.rtol is None else self._method.rtol
             atol = rtol * _typical(size) if self._method.atol is None else self._method.atol
-            self._bounds[index, dtype] = size * rtol + atol
-        return self._bounds[index, dtype]
+            self._bounds[index, rtol] = size * rtol + atol
+        return self._bounds[index, rtol]
 
 
 def _as_tensors(result: object) -> list[Tensor]:
@@ -94,13 +96,13 @@ def _tolerance(dtype: torch.dtype) -> float:
     return TOLERANCES.get(dtype.to_real(), FP8_TOLERANCE)
 
 
-def _typical(size: Tensor) -> Tensor:
+def _typical(size: Tensor) -> float:
     """The root mean square of the elements that are not zero, from a sample.
 
     Outliers are clipped: a few entries masked with -1e30 must not excuse an error in all the others.
     """
     sample = size.flatten()[:: size.numel() // SCALE_SAMPLE | 1]  # an odd step does not keep to one column
-    sample = sample[sample > 0].double()
-    if not sample.numel():
-        return size.new_zeros(())
-    return sample.clamp(max=OUTLIER * sample.quantile(0.25)).square().mean().sqrt().to(size.dtype)
+    values = sample.cpu().numpy().astype(np.float64)  # each kind of operation costs a GPU's first use a load
+    if not (values := values[values > 0]).size:
+        return 0.0
+    return float(np.sqrt(np.mean(np.minimum(values, OUTLIER * np.quantile(values, 0.25)) ** 2)))

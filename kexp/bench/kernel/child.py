@@ -4,42 +4,20 @@ import asyncio
 import os
 import signal
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
 from kexp.bench.kernel.faults import Fault, Stage, classify
-from kexp.core.point import Config
+from kexp.bench.kernel.reporter import Board, Reporter
 from kexp.core.processes import end_with
 from kexp.core.trial import Status
 
+WATCH_S = 0.1  # how often a silent child is looked at
 GRACE_S = 0.3  # waiting this long for a cancelled call is cheaper than replacing the process
 
 _running: set[int] = set()
-
-
-class Reporter:
-    """The child's way to say what it is doing, so that the parent knows the time limit and whom to blame."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self.stage = Stage.SETUP
-        self.config: Config | None = None
-        self.retiring = False
-
-    def enter(self, stage: Stage, config: Config | None = None) -> None:
-        """Each call starts the stage's time limit anew."""
-        self.stage, self.config = stage, config
-        self._connection.send(("stage", (stage, config)))
-
-    @contextmanager
-    def during(self, stage: Stage) -> Iterator[None]:
-        """An exception leaves the stage as it is, since that says what kind of failure it was."""
-        outer = self.stage
-        self.enter(stage, self.config)
-        yield
-        self.enter(outer, self.config)
 
 
 class Child:
@@ -48,59 +26,63 @@ class Child:
     def __init__(self, build: Callable[[Reporter], object], limits_s: Mapping[Stage, float]) -> None:
         self._build, self._limits_s = build, limits_s
         self._process: tuple[int, Connection] | None = None
+        self._board = Board()
         self._mid_call = False
-        self.has_run = False
-        """Whether this process has run any config."""
+        self._has_answered = False
 
-    async def call(self, method: str, *arguments: object) -> Any:
+    async def call(self, method: str, *arguments: object, on_item: Callable[[Any], None] = lambda _: None) -> Any:
         if self._mid_call:
             await self._abandon_call()
+        self._board.post(Stage.SETUP, None)
         _, connection = self._process or self._fork()
         with suppress(OSError):  # a death since the last call shows as the end of the answers
             connection.send((method, arguments))
-        return await self._answer(connection)
+        return await self._answer(connection, on_item)
 
     def kill(self) -> int:
         """End the process and all that it started. Returns its exit code."""
         if self._process is None:
             return 0
         (pid, connection), self._process = self._process, None
-        self._mid_call = self.has_run = False
+        self._mid_call = self._has_answered = False
         _signal_group(pid)
         _running.discard(pid)
         connection.close()
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    async def _answer(self, connection: Connection) -> Any:
+    async def _answer(self, connection: Connection, on_item: Callable[[Any], None]) -> Any:
         self._mid_call = True
-        stage, config = Stage.SETUP, None
-        try:
-            while (message := await self._receive(connection, stage))[0] == "stage":
-                stage, config = message[1]
-                self.has_run |= stage is Stage.RUN
-            self._mid_call = False
-            kind, value = message
+        while True:
+            is_new = not self._has_answered
+            try:
+                kind, value = await self._receive(connection)
+                self._has_answered, self._mid_call = True, kind == "item"
+                if kind == "raise":
+                    raise value
+            except Fault as fault:
+                if fault.lethal:
+                    self.kill()
+                fault.stage, fault.config = self._board.stage()[0], self._board.config()
+                fault.doubtful &= not is_new
+                raise
             if kind == "last":
                 self.kill()
-            if kind == "raise":
-                raise value
-            return value
-        except Fault as fault:
-            fault.stage, fault.config = stage, config
-            if fault.lethal:
-                self.kill()
-            raise
+            if kind != "item":
+                return value
+            on_item(value)
 
-    async def _receive(self, connection: Connection, stage: Stage) -> Any:
-        limit_s = self._limits_s[stage]
+    async def _receive(self, connection: Connection) -> Any:
+        while not connection.poll():
+            stage, seconds = self._board.stage()
+            if seconds >= (limit_s := self._limits_s[stage]):
+                raise Fault(Status.TIMEOUT, f"{stage.value} took longer than {limit_s:g} s", lethal=True)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(WATCH_S, limit_s - seconds, *self._limits_s.values())):
+                    await readable(connection)
         try:
-            if not connection.poll():
-                await asyncio.wait_for(readable(connection), limit_s)
             return connection.recv()
-        except TimeoutError:
-            raise Fault(Status.TIMEOUT, f"{stage.value} took longer than {limit_s:g} s", lethal=True) from None
         except (EOFError, OSError):
-            code = self.kill()
+            code, (stage, _) = self.kill(), self._board.stage()
             how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             status = Status.COMPILE_ERROR if stage is Stage.COMPILE else Status.CRASHED
             raise Fault(status, f"the process {how} while {stage.value}", lethal=True, doubtful=True) from None
@@ -108,7 +90,8 @@ class Child:
     async def _abandon_call(self) -> None:
         assert self._process is not None
         try:
-            await asyncio.wait_for(self._answer(self._process[1]), GRACE_S)
+            async with asyncio.timeout(GRACE_S):
+                await self._answer(self._process[1], lambda _: None)
         except TimeoutError:
             self.kill()
         except Fault:
@@ -119,7 +102,7 @@ class Child:
         parent = os.getpid()
         pid = os.fork()
         if pid == 0:
-            _live(far_end, self._build, parent)
+            _live(far_end, self._board, self._build, parent)
         _running.add(pid)
         far_end.close()
         self._process = pid, near_end
@@ -149,23 +132,23 @@ def _signal_group(pid: int) -> None:
             send(pid, signal.SIGKILL)
 
 
-def _live(connection: Connection, build: Callable[[Reporter], object], parent: int) -> NoReturn:
+def _live(connection: Connection, board: Board, build: Callable[[Reporter], object], parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         end_with(parent, signal.SIGKILL)
-        _serve(connection, build)
+        _serve(connection, Reporter(connection, board), build)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _serve(connection: Connection, build: Callable[[Reporter], object]) -> None:
-    reporter, subject = Reporter(connection), None
+def _serve(connection: Connection, reporter: Reporter, build: Callable[[Reporter], object]) -> None:
+    subject = None
     while True:
         method, arguments = connection.recv()
-        reporter.stage, reporter.config = Stage.SETUP, None
+        reporter.enter(Stage.SETUP)
         try:
             subject = subject or build(reporter)
             value = getattr(subject, method)(*arguments)

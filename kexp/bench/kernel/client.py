@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kexp.core.errors import KexpError
-from kexp.core.experiment import Experiment
+from kexp.core.experiment import Experiment, Hardware
 from kexp.core.point import Case, Config
 from kexp.core.processes import Helper, usable_cores
 from kexp.core.roles import CaseFacts
@@ -18,9 +18,9 @@ from kexp.hardware.detect import driver_version
 _supervisors: dict[tuple[bool, str | None], Helper] = {}
 
 
-def start_supervisor(experiment: Experiment) -> Helper:
+def start_supervisor(hardware: Hardware) -> Helper:
     """The supervisor for this hardware, started if need be. Call it early: importing torch takes seconds."""
-    interpreted, uuid = key = experiment.hardware.is_interpreter, experiment.hardware.uuid
+    interpreted, uuid = key = hardware.is_interpreter, hardware.uuid
     if key not in _supervisors or not _supervisors[key].alive:
         environment = {"TRITON_INTERPRET": str(int(interpreted)), "CUDA_VISIBLE_DEVICES": uuid or ""}
         _supervisors[key] = Helper("kexp.bench.kernel.supervisor", environment)
@@ -32,10 +32,11 @@ class KernelBench:
     def __init__(self, experiment: Experiment, log: Path) -> None:
         self._experiment = experiment
         interpreted = experiment.hardware.is_interpreter
-        compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores()
+        # Where cores are plenty the worker gets one to itself: everything waits for it.
+        compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores() - (usable_cores() > 4)
         self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
-        self.capacity = compilers + 2  # one being timed, and one ready for its turn
-        self._supervisor = start_supervisor(experiment)
+        self.capacity = compilers + 3  # one being timed, and two ready for their turn
+        self._supervisor = start_supervisor(experiment.hardware)
         self._supervisor.connection.send((experiment, compilers, log.absolute()))
 
     def __enter__(self) -> Self:

@@ -14,8 +14,8 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from kexp.bench.kernel.child import Reporter
 from kexp.bench.kernel.faults import Stage
+from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import Source
 from kexp.core.experiment import Kernel
 from kexp.core.point import freeze

@@ -20,14 +20,18 @@ class Entrant:
     def __init__(self, config: Config | None, workload: Workload, calls: list[Call]) -> None:
         self.config = config
         self._workload, self._calls = workload, calls
+        self.expected_us = 0.0
         self._changed: list[int] = []
         self._result: object = None
 
-    def check(self) -> None:
-        """Raises the fault `wrong` unless the first draw gives the reference's result."""
-        problem = self._try()
+    def check(self, thorough: bool) -> None:
+        """Raises the fault `wrong` unless the first draw gives the reference's result.
+
+        Only a thorough check, or a wrong result, looks for changes in the large tensors that all cases share.
+        """
+        problem = self._try(thorough)
         if problem and not self._workload.outputs.issuperset(self._changed):
-            problem = self._try()  # an earlier config's stray write may have spoilt the inputs, now restored
+            problem = self._try(thorough=True)  # an earlier config may have spoilt the inputs, which are now restored
         if problem:
             spoilt = not self._workload.is_intact()
             raise Fault(Status.WRONG, problem, lethal=spoilt, doubtful=spoilt)
@@ -52,12 +56,13 @@ class Entrant:
         for draw in self._workload.draws:
             draw.restore(self._changed)
 
-    def _try(self) -> str | None:
+    def _try(self, thorough: bool) -> str | None:
         draw = self._workload.draws[0]
+        problem: str | None = "no result"
         try:
             with PoisonedAllocations():
                 self._result = self._calls[0]()
-            return self._workload.expected.mismatch(self._result)
+            return (problem := self._workload.expected.mismatch(self._result))
         finally:
             draw.scrub(self._result)
-            self._changed = draw.undo_changes()
+            self._changed = draw.undo_changes(() if thorough or problem else self._workload.weights)

@@ -32,8 +32,7 @@ class Scheduler:
             self._idle_compilers.put_nowait(compiler)
         self._builds: dict[str, asyncio.Task[Fault | None]] = {}
         self._prepared: set[Case] = set()
-        # Two locks, so that one config finishes before the next starts, and yet discovery, which the
-        # compilers are waiting for, can slip in between its cases.
+        # With configs queued at a lock of their own, discovery, which compilers wait for, is always next in line.
         self._one_call = asyncio.Lock()
         self._one_config = asyncio.Lock()
 
@@ -49,17 +48,11 @@ class Scheduler:
         builds = {case: [self.compile(build) for build in needs.get(case, ())] for case in cases}
         await self._prepare_while_idle(cases)
         faults = {case: next(filter(None, await asyncio.gather(*builds[case])), None) for case in cases}
+        for case, fault in faults.items():
+            if fault:
+                emit(_blame(fault, config, case))
         async with self._one_config:
-            streak: list[Trial] = []
-            for case in cases:
-                if fault := faults[case]:
-                    emit(Trial(case, config, fault.status, error=fault.reason))
-                elif len(streak) == MAX_FAULTS_IN_A_ROW:
-                    last = streak[-1]
-                    emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
-                else:
-                    emit(trial := await self._measure(config, case, trusted=has_died))
-                    streak = [*streak, trial] if trial.status in (Status.CRASHED, Status.TIMEOUT) else []
+            await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
 
     async def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
         try:
@@ -79,16 +72,17 @@ class Scheduler:
         self.drop_builds()
         self._worker.kill()
 
-    async def _call(self, method: str, *arguments: object, trusted: bool = False) -> Any:
+    async def _call(
+        self, method: str, *arguments: object, trusted: bool = False, on_item: Callable[[Any], None] = lambda _: None
+    ) -> Any:
         async with self._one_call:
-            used = self._worker.has_run
-            try:
-                return await self._worker.call(method, *arguments)
-            except Fault as fault:
-                if trusted or not (used and fault.doubtful):
-                    raise
-            # A leak or a stray write strikes later, so a config is blamed only for what it does to a new worker.
-            return await self._worker.call(method, *arguments)
+            while True:
+                try:
+                    return await self._worker.call(method, *arguments, on_item=on_item)
+                except Fault as fault:
+                    # A leak or a stray write strikes later, so a config is blamed only for what befalls a new worker.
+                    if not fault.doubtful or (trusted and fault.status is Status.CRASHED):
+                        raise
 
     async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
         """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""
@@ -107,12 +101,22 @@ class Scheduler:
                 with suppress(Fault):  # its trials will meet the same fault, and report it
                     await self._call("prepare", case)
 
-    async def _measure(self, config: Config, case: Case, trusted: bool) -> Trial:
-        try:
-            trial: Trial = await self._call("measure", config, case, trusted=trusted)
-        except Fault as fault:
-            return _blame(fault, config, case)
-        return trial
+    async def _measure(self, config: Config, left: list[Case], emit: Callable[[Trial], None], trusted: bool) -> None:
+        streak: list[Trial] = []
+
+        def take(trial: Trial) -> None:
+            streak[:] = [*streak, trial] if trial.status in (Status.CRASHED, Status.TIMEOUT) else []
+            left.remove(trial.case)  # in place, so that a call made again skips what is done
+            emit(trial)
+
+        while left and len(streak) < MAX_FAULTS_IN_A_ROW:
+            try:
+                await self._call("measure", config, left, trusted=trusted, on_item=take)
+            except Fault as fault:
+                take(_blame(fault, config, left[0]))
+        for case in left:
+            last = streak[-1]
+            emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
 
     def compile(self, build: Build) -> asyncio.Task[Fault | None]:
         if build.key not in self._builds:

@@ -1,6 +1,5 @@
 """What the worker does: check configs against the reference, and time those that are right."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,10 +13,10 @@ import torch
 import triton
 
 from kexp.bench.kernel import sampling
-from kexp.bench.kernel.child import Reporter
 from kexp.bench.kernel.compiler import Build, Discovery
 from kexp.bench.kernel.entrant import Call, Entrant
 from kexp.bench.kernel.faults import Stage
+from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import Source
 from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
@@ -42,8 +41,8 @@ class Station:
         self._workloads = Workloads(experiment, self._source, "cpu" if self._interpreted else "cuda")
         name = experiment.kernel.target
         self._target = None if name is None else Target(self._source.target, name, self._interpreted)
-        self._best_us: dict[Case, float] = {}
-        self._leaked = 0
+        self._leaders: dict[Case, sampling.Reading] = {}
+        self._resident = _resident_bytes()
 
     def describe(self) -> tuple[dict[str, str], Space | None]:
         versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
@@ -61,7 +60,9 @@ class Station:
 
     def prepare(self, case: Case) -> None:
         """Do now what the first trial would have to wait for."""
-        _ = self._workloads.get(case).expected, self._timer
+        if not (workload := self._workloads.get(case)).is_ready:
+            _ = workload.expected, self._timer
+            self._resident = _resident_bytes()
 
     def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
         draws = {case: self._workloads.get(case).draws[0] for case in cases}
@@ -74,26 +75,29 @@ class Station:
                 snapshot.restore()
         return needs
 
-    def measure(self, config: Config, case: Case) -> Trial:
-        self.prepare(case)
-        before = _resident_bytes()
-        best_us = self._best_us.get(case, math.inf)
-        with self._entrant(config, case) as entrant:
+    def measure(self, config: Config, cases: Sequence[Case]) -> None:
+        """Emits each case's trial as it ends, so that a fault on the next loses nothing."""
+        for case in cases:
+            self._reporter.enter(Stage.SETUP)
+            self.prepare(case)
+            self._reporter.emit(self._measure(config, case, thorough=case == cases[0]))
+        self._reporter.retiring = _resident_bytes() - self._resident > LEAK_LIMIT
+
+    def _measure(self, config: Config, case: Case, thorough: bool) -> Trial:
+        leader = self._leaders.get(case, sampling.NO_LEADER)
+        with self._entrant(config, case, thorough) as entrant:
             rounds = [self._sample(entrant, slice(1))]
-            if rounds[0][0] < sampling.HOPELESS * best_us:
+            if not sampling.is_behind(rounds[0][0], leader):
                 rounds[0] += self._sample(entrant, slice(1, None))
-                while not sampling.is_enough(rounds, best_us):
+                while not sampling.is_enough(rounds, leader):
                     rounds.append(self._sample(entrant))
-        time_us = sampling.estimate(rounds)
-        self._best_us[case] = min(best_us, time_us)
-        self._leaked += _resident_bytes() - before
-        self._reporter.retiring = self._leaked > LEAK_LIMIT
-        return Trial(case, config, Status.OK, round(time_us, 3))
+        self._leaders[case] = min(leader, reading := sampling.read(rounds))
+        return Trial(case, config, Status.OK, round(reading.time_us, 3))
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
         self.prepare(case)
         with ExitStack() as stack:
-            entrants = [stack.enter_context(self._entrant(config, case)) for config in configs]
+            entrants = [stack.enter_context(self._entrant(config, case, thorough=True)) for config in configs]
             if baseline := self._baseline(case):
                 entrants.append(stack.enter_context(baseline))
             samples: dict[Entrant, list[list[float]]] = {entrant: [] for entrant in entrants}
@@ -101,24 +105,24 @@ class Station:
                 first = number % len(entrants)  # a clock that drifts within a round favours nobody
                 for entrant in entrants[first:] + entrants[:first]:
                     samples[entrant].append(self._sample(entrant))
-        baseline_us = round(sampling.estimate(samples.pop(baseline)), 3) if baseline else None
+        baseline_us = round(sampling.read(samples.pop(baseline)).time_us, 3) if baseline else None
         return [
             Trial(
                 case,
                 config,
                 Status.OK,
-                round(sampling.estimate(times), 3),
+                round(sampling.read(times).time_us, 3),
                 samples_us=tuple(round(fmean(draws), 3) for draws in times),
                 baseline_us=baseline_us,
             )
             for config, times in zip(configs, samples.values(), strict=True)
         ]
 
-    def _entrant(self, config: Config, case: Case) -> Entrant:
+    def _entrant(self, config: Config, case: Case, thorough: bool) -> Entrant:
         workload = self._workloads.get(case)
         entrant = Entrant(config, workload, [self._call(config, case, draw) for draw in workload.draws])
         self._reporter.enter(Stage.RUN, config)
-        entrant.check()
+        entrant.check(thorough)
         return entrant
 
     def _baseline(self, case: Case) -> Entrant | None:
@@ -133,7 +137,9 @@ class Station:
 
     def _sample(self, entrant: Entrant, draws: slice = slice(None)) -> list[float]:
         self._reporter.enter(Stage.SETUP if entrant.config is None else Stage.RUN, entrant.config)
-        return self._timer.sample(entrant.launches[draws])
+        times = self._timer.sample(entrant.launches[draws], entrant.expected_us)
+        entrant.expected_us = min(times, default=entrant.expected_us)
+        return times
 
     def _call(self, config: Config, case: Case, draw: Draw) -> Call:
         if self._target:

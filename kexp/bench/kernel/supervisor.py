@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Coroutine
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Thread
@@ -41,16 +42,25 @@ def serve(connection: Connection) -> None:
 def _import_everything() -> None:
     """All that a child would otherwise do for itself, each time one is forked."""
     gc.disable()
-    from triton.runtime.cache import triton_key
+    import triton  # noqa: F401
 
-    # This hashes Triton's whole library, mostly outside the GIL, so it hides behind torch's import.
-    hashing = Thread(target=(lambda: None) if os.environ["TRITON_INTERPRET"] == "1" else triton_key)
-    hashing.start()
+    chores = [] if os.environ["TRITON_INTERPRET"] == "1" else [Thread(target=_warm_triton)]
+    for chore in chores:
+        chore.start()
     import kexp.bench.kernel.scheduler  # noqa: F401
 
-    hashing.join()
+    for chore in chores:
+        chore.join()
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
+
+
+def _warm_triton() -> None:
+    """Hash Triton's library and build its C helper. Both wait outside the GIL, so torch's import hides them."""
+    with suppress(Exception):  # the worker will meet the same trouble, and report it
+        import_module("triton.runtime.cache").triton_key()
+        import_module("triton.backends.nvidia.driver").CudaUtils()
+        import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch imports it
 
 
 def _write_output_to(log: Path) -> None:

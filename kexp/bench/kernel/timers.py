@@ -8,10 +8,9 @@ import torch
 
 EVICTION_FACTOR = 3  # times the L2's size: replacement is not strictly oldest first
 CYCLES_PER_US = 2000  # a slower clock only makes the hold longer
-MIN_HOLD_US = 20.0
 MAX_HOLD_US = 4000.0
-HOLD_MARGIN = 1.2
-HOLD_DECAY = 0.7
+HOLD_MARGIN = 1.15  # over what queueing took last time; a hold that proves too short costs a sample
+HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 
 
 class Launch(NamedTuple):
@@ -21,7 +20,7 @@ class Launch(NamedTuple):
 
 
 class WallTimer:
-    def sample(self, launches: Sequence[Launch]) -> list[float]:
+    def sample(self, launches: Sequence[Launch], expected_us: float = 0.0) -> list[float]:
         times = []
         for launch in launches:
             launch.reset()
@@ -44,29 +43,36 @@ class DeviceTimer:
         self._ballast = torch.ones(size // 4, device="cuda") if cold else None
         self._stream = torch.cuda.current_stream()
         self._hold_us = 200.0
+        self._spare_events: list[torch.cuda.Event] = []
 
-    def sample(self, launches: Sequence[Launch]) -> list[float]:
-        spans = [self._queue(launch) for launch in launches]
+    def sample(self, launches: Sequence[Launch], expected_us: float = 0.0) -> list[float]:
+        """`expected_us` is about what one launch takes. While it runs, the next is queued at no cost."""
+        spans = [self._queue(launch, expected_us if number else 0.0) for number, launch in enumerate(launches)]
         torch.cuda.synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in spans]
+        times = [start.elapsed_time(end) * 1e3 for start, end in spans]
+        self._spare_events += [event for span in spans for event in span]
+        return times
 
-    def _queue(self, launch: Launch) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    def _queue(self, launch: Launch, head_start_us: float) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = self._event(), self._event()
         while True:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            self._prepare_cache(launch)
-            torch.cuda._sleep(int(self._hold_us * CYCLES_PER_US))
             began = time.perf_counter()
+            self._prepare_cache(launch)
+            if self._hold_us > head_start_us:
+                torch.cuda._sleep(int((self._hold_us - head_start_us) * CYCLES_PER_US))
             start.record(self._stream)
             launch.run()
             end.record(self._stream)
             if not start.query():
                 queued_us = (time.perf_counter() - began) * 1e6
-                wanted_us = max(MIN_HOLD_US, HOLD_DECAY * self._hold_us, HOLD_MARGIN * queued_us)
-                self._hold_us = min(MAX_HOLD_US, wanted_us)
+                self._hold_us = min(MAX_HOLD_US, max(HOLD_DECAY * self._hold_us, HOLD_MARGIN * queued_us))
                 return start, end
-            if self._hold_us == MAX_HOLD_US:  # `run` waits for the device itself, and a server would wait too
-                return start, end
-            self._hold_us = min(MAX_HOLD_US, 2 * self._hold_us)
+            if self._hold_us == MAX_HOLD_US and not head_start_us:
+                return start, end  # `run` waits for the device itself, and a server would wait too
+            self._hold_us, head_start_us = min(MAX_HOLD_US, 2 * self._hold_us), 0.0
+
+    def _event(self) -> torch.cuda.Event:
+        return self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
 
     def _prepare_cache(self, launch: Launch) -> None:
         launch.reset()

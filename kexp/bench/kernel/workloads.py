@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +18,8 @@ from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case
 
+LARGE_BYTES = 2**25  # comparing more than this with its copy takes longer than a small kernel
+
 
 class Draw:
     """One set of arguments. A case has several where the time depends on the data, as it does on MoE routing."""
@@ -27,9 +29,9 @@ class Draw:
         self.tensors = list(tensors_in(arguments))
         self.snapshots = [snapshot(tensor) for tensor in self.tensors]
 
-    def undo_changes(self) -> list[int]:
-        """Restore the tensors that changed, and return their places."""
-        places = [place for place, snapshot in enumerate(self.snapshots) if snapshot.changed()]
+    def undo_changes(self, trusted: Collection[int] = ()) -> list[int]:
+        """Restore the tensors that changed, and return their places. Those at trusted places are not looked at."""
+        places = [place for place, kept in enumerate(self.snapshots) if place not in trusted and kept.changed()]
         self.restore(places)
         return places
 
@@ -46,11 +48,22 @@ class Draw:
 
 
 class Workload:
-    def __init__(self, draws: list[Draw], reference: Callable[[], Expected]) -> None:
+    def __init__(self, draws: list[Draw], reference: Callable[[], Expected], shared: object) -> None:
         self.draws = draws
         self._reference = reference
         self.outputs: set[int] = set()
         """The places of the inputs that right answers are known to change."""
+        large = {address(tensor) for tensor in tensors_in(shared) if tensor.nbytes > LARGE_BYTES}
+        self._large_shared = {place for place, tensor in enumerate(draws[0].tensors) if address(tensor) in large}
+
+    @property
+    def weights(self) -> set[int]:
+        """The places of the inputs that are large, shared by all cases, and so far only read."""
+        return self._large_shared - self.outputs
+
+    @property
+    def is_ready(self) -> bool:
+        return "expected" in vars(self)
 
     @cached_property
     def expected(self) -> Expected:
@@ -102,7 +115,7 @@ class Workloads:
             result = self._source.bind("reference", draws[0].arguments, {**self.offered, **case}, {})()
             return Expected(result, draws[0].tensors, self._experiment.method)
 
-        return Workload(draws, reference)
+        return Workload(draws, reference, self._shared)
 
     def _draw(self, case: Case, number: int) -> Draw:
         made = self._make("inputs", {**self._shared, "draw": number}, case, [case, number])

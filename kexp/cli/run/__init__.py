@@ -31,6 +31,19 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-i", "--info", nargs="?", const="all", help="print Hydra's own information")
     options = parser.parse_intermixed_args(argv)
 
+    if not options.cfg and not options.info:
+        _start_early(options.words)
     from kexp.cli.run.sweep import run_command  # --help need not wait for Hydra
 
     return run_command(options)
+
+
+def _start_early(words: list[str]) -> None:
+    """Importing torch is the longest wait of a run, so where a GPU is likely to be used it starts before Hydra does."""
+    from kexp.bench.kernel.client import start_supervisor
+    from kexp.core.experiment import Hardware
+    from kexp.hardware.detect import visible_gpus
+
+    if not any(word.startswith(("dry_run=true", "replay=", "hardware=cpu")) for word in words):
+        for gpu in visible_gpus()[:1]:
+            start_supervisor(Hardware("auto", uuid=gpu.uuid))

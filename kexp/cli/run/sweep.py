@@ -119,7 +119,7 @@ def _run_job(job: Job, folder: Path, started: float) -> int:
         print(*describe(job, folder), sep="\n")
         return 0
     if not job.recording:
-        start_supervisor(job.experiment)
+        start_supervisor(job.experiment.hardware)
     from kexp.cli.run.execute import execute  # imported while the supervisor imports torch
 
     return execute(job, folder, started)
