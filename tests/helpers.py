@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -79,3 +81,28 @@ def trials(folder, phase="search"):
 
 def table(folder):
     return json.loads(Path(folder, "table.json").read_text())
+
+
+def mlflow_client(file):
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    from mlflow import MlflowClient
+
+    return MlflowClient(f"sqlite:///{Path(file).absolute()}")
+
+
+def wait_for_no_process_in(folder):
+    """The other processes that still work in this folder after a few seconds."""
+    for _ in range(100):
+        left = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (process / "cwd").readlink() == folder and os.getpid() not in (int(process.name), _parent(process)):
+                    left.append((process / "cmdline").read_text())
+        if not left:
+            break
+        time.sleep(0.1)
+    return left
+
+
+def _parent(process):
+    return int((process / "stat").read_text().rpartition(")")[2].split()[1])

@@ -1,11 +1,11 @@
 # The 1,920 configs of vLLM's tuner. The incumbent depends on the case, so it is the kernel file's default().
 knobs:
-  BLOCK_SIZE_M: {pow2: [16, 256]}
-  BLOCK_SIZE_N: {pow2: [32, 256]}
-  BLOCK_SIZE_K: {pow2: [64, 256]}
+  BLOCK_SIZE_M: pow2 16..256
+  BLOCK_SIZE_N: pow2 32..256
+  BLOCK_SIZE_K: pow2 64..256
   GROUP_SIZE_M: [1, 16, 32, 64]
   num_warps: [4, 8]
-  num_stages: {range: [2, 5]}
+  num_stages: 2..5
 constraints:
   # Both operands' tiles, for each stage, must fit shared memory. Only Hopper's warp-group products, which
   # take 64 rows or more, hold every stage there; the other paths keep one in registers.

@@ -1,10 +1,10 @@
 knobs:
-  BLOCK_M: {pow2: [16, 256]}
-  BLOCK_N: {pow2: [32, 256]}
-  BLOCK_K: {pow2: [32, 256]}
+  BLOCK_M: pow2 16..256
+  BLOCK_N: pow2 32..256
+  BLOCK_K: pow2 32..256
   GROUP_M: [1, 8]
   num_warps: [4, 8]
-  num_stages: {range: [2, 6]}
+  num_stages: 2..6
 constraints:
   # The operands' tiles must fit shared memory, and the accumulator the registers.
   - >

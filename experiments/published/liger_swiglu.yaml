@@ -6,4 +6,4 @@ kernel:
 cases: {n_cols: [768, 3584, 14336]}
 space:
   knobs:
-    num_warps: {pow2: [1, 32]}
+    num_warps: pow2 1..32

@@ -32,6 +32,7 @@ class Scheduler:
             self._idle_compilers.put_nowait(compiler)
         self._builds: dict[str, asyncio.Task[Fault | None]] = {}
         self._prepared: set[Case] = set()
+        self._one_preparation = asyncio.Lock()
         # With configs queued at a lock of their own, discovery, which compilers wait for, is always next in line.
         self._one_call = asyncio.Lock()
         self._one_config = asyncio.Lock()
@@ -95,8 +96,8 @@ class Scheduler:
 
     async def _prepare_while_idle(self, cases: Sequence[Case]) -> None:
         """The first compiles leave the GPU idle for a second: time enough for the references."""
-        for case in cases:
-            if case not in self._prepared:
+        async with self._one_preparation:  # or the incumbent, which does the work, would be overtaken
+            for case in [case for case in cases if case not in self._prepared]:
                 self._prepared.add(case)
                 with suppress(Fault):  # its trials will meet the same fault, and report it
                     await self._call("prepare", case)

@@ -12,6 +12,7 @@ from typing import Any
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -34,7 +35,7 @@ class Composer:
         if groups.own:
             if not groups.own.is_dir():
                 raise InputError(f"--config-dir {groups.own} is not a folder")
-            search_path.append("command-line", f"file://{groups.own}")
+            search_path.prepend("command-line", f"file://{groups.own}", SearchPathQuery(provider="schema"))
         GlobalHydra.instance().clear()
         self._hydra = Hydra.create_main_hydra2("kexp", search_path)
 

@@ -51,6 +51,10 @@ def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[s
     """`undeclared` has the keys that the command line set and no file of the user's has."""
     axes = list(experiment.cases[0])
     _refuse_clashes(experiment.space.knobs, axes, kernel)
+    if kernel.source.startswith(SHIPPED):  # all their axes are sizes
+        for case in experiment.cases:
+            for axis in axes:
+                Fields(case, "cases").integer(axis)
     if (signatures := _signatures(kernel.source)) is None:
         return
     takes = signatures.get("run", {"**"})

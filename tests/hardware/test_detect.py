@@ -1,0 +1,67 @@
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from kexp.cli.groups import Groups
+from kexp.core.errors import NotApplicableError
+from kexp.core.experiment import Hardware
+from kexp.hardware.choose import choose
+from kexp.hardware.detect import visible_gpus
+
+NAMES = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX 4090"]
+CATALOGUE = {hardware.name: hardware for hardware in Groups().hardware()}
+
+
+@pytest.fixture(autouse=True)
+def three_cards(monkeypatch):
+    answers = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": lambda index: index,
+        "DeviceGetName": NAMES.__getitem__,
+        "DeviceGetUUID": lambda index: f"GPU-{'abc'[index]}123",
+        "DeviceGetCudaComputeCapability": lambda index: (8, 9) if index == 2 else (9, 0),
+        "DeviceGetPciInfo": lambda index: SimpleNamespace(pciDeviceId=0x233010DE + (index << 16)),
+        "DeviceGetMemoryInfo": lambda _: SimpleNamespace(total=80 * 2**30, free=79 * 2**30),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def chosen(name):
+    return choose(CATALOGUE[name], visible_gpus(), list(CATALOGUE.values()))
+
+
+@pytest.mark.parametrize(
+    ("listing", "indices"), [("2, 0", [2, 0]), ("GPU-b", [1]), ("0,7,1", [0]), ("", []), ("-1", []), ("GPU-", [])]
+)
+def test_honours_cuda_visible_devices(listing, indices, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listing)
+    assert [gpu.index for gpu in visible_gpus()] == indices
+
+
+def test_no_driver_is_no_gpu(monkeypatch):
+    def absent():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", absent)
+    assert visible_gpus() == []
+
+
+def test_auto_takes_the_figures_of_a_known_card():
+    assert visible_gpus()[0].pci_id == "2330:10de"
+    assert (chosen("auto").name, chosen("auto").uuid, chosen("auto").tflops) == ("h100", "GPU-a123", 989)
+
+
+def test_an_unknown_card_has_limits_but_no_ceiling(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    assert chosen("auto") == Hardware("auto", NAMES[2], 89, 101376, memory_gb=80, uuid="GPU-c123")
+
+
+def test_another_card_is_never_timed_under_a_name(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with pytest.raises(NotApplicableError, match="this machine has NVIDIA H100 PCIe"):
+        chosen("h100")

@@ -1,0 +1,63 @@
+import re
+import signal
+import socket
+import subprocess
+import urllib.request
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, MIXTRAL, QUIET, environment, kexp, mlflow_client, table, wait_for_no_process_in
+
+REPLAY = ("run", f"replay={MIXTRAL}", "strategy=random", "out=run")
+
+
+def parents_and_children():
+    client = mlflow_client("outputs/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("kexp").experiment_id])
+    children = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
+    return client, [run for run in runs if run not in children], children
+
+
+def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resume():
+    kexp(*REPLAY, "budget.configs=8")
+    kexp(*REPLAY, "budget.configs=20")
+    client, (parent,), children = parents_and_children()
+    assert parent.info.run_name == "run (replay)"
+    assert (parent.data.metrics["configs"], parent.data.params["strategy"]) == (20, "random")
+    artifacts = {artifact.path for artifact in client.list_artifacts(parent.info.run_id)}
+    assert artifacts == {"experiment.yaml", "table.json", "summary.md", "results.csv", "time.png", "knobs.png"}
+    times = {int(child.data.params["M"]): child.data.metrics["time_us"] for child in children}
+    assert len(children) == 18
+    assert times == {entry["case"]["M"]: entry["time_us"] for entry in table("run")["entries"]}
+    trials = client.load_table(parent.info.experiment_id, "trials.json", [children[0].info.run_id])
+    assert list(trials["case.M"]) == [int(children[0].data.params["M"])] * 20
+
+
+def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later():
+    with socket.socket() as reserved:  # bound and never listening, so connections to it are refused
+        reserved.bind(("127.0.0.1", 0))
+        done = kexp(*REPLAY, "budget.configs=8", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{reserved.getsockname()[1]}")
+    assert "kexp ui --log-only run" in done.stderr
+    assert len(table("run")["entries"]) == 18
+    assert [kexp("ui", "--log-only", "run").stdout for _ in range(2)] == ["Logged run\n", ""]
+    assert len(parents_and_children()[1]) == 1
+
+
+@pytest.mark.skipif(not find_spec("flask"), reason="mlflow-skinny has no UI")
+def test_the_ui_serves_the_runs_and_stops_with_kexp():
+    kexp(*REPLAY[:-1], "budget.configs=8", QUIET)
+    with subprocess.Popen([*COMMAND, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True, env=environment()) as ui:
+        try:
+            link = next(line for line in ui.stdout if "http" in line)
+            server, experiment = re.search(r"(http://127.0.0.1:\d+)/#/experiments/(\d+)/runs\?", link).groups()
+            answer = urllib.request.urlopen(
+                f"{server}/api/2.0/mlflow/experiments/get?experiment_id={experiment}"
+            ).read()
+        finally:
+            ui.send_signal(signal.SIGINT)
+    assert b"kexp" in answer
+    assert ui.returncode == 0
+    assert len(parents_and_children()[2]) == 18
+    assert {path.name for path in Path().iterdir()} == {"outputs"}
+    assert not wait_for_no_process_in(Path.cwd())
