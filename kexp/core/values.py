@@ -32,7 +32,11 @@ def _looks_like_range(spec: object) -> bool:
 def _list(spec: object, path: str) -> tuple[Any, ...]:
     items = [] if spec is None else spec if isinstance(spec, list | tuple) else [spec]
     for item in items:
-        if isinstance(item, Mapping) or _looks_like_range(item) or (isinstance(item, float) and not math.isfinite(item)):
+        if (
+            isinstance(item, Mapping)
+            or _looks_like_range(item)
+            or (isinstance(item, float) and not math.isfinite(item))
+        ):
             raise InputError(f"{path} must be {FORMS}; got {spec!r}")
     return tuple(dict.fromkeys(freeze(unquote(item)) for item in items))
 

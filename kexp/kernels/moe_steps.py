@@ -137,7 +137,7 @@ def _expert_gemm(
         left_at += BLOCK_K
         right_at += BLOCK_K
 
-    total *= tl.load(weights + pair, real & (weighted != 0), other=1.0).to(tl.float32)[:, None]
+    total *= tl.load(weights + pair, pair < pairs * weighted, other=1.0).to(tl.float32)[:, None]
     tl.store(out + pair.to(tl.int64)[:, None] * width + columns[None, :], total, real[:, None] & (columns < width))
 
 
@@ -181,5 +181,6 @@ def _sum_pairs(
     total = tl.zeros((STEP,), tl.float32)
     for choice in tl.static_range(TOPK):
         pair = token * TOPK + choice
-        total += tl.load(results + pair * K + columns, (columns < K) & (tl.load(experts + pair) < E), other=0.0)
+        written = tl.where(tl.load(experts + pair) < E, K, 0)
+        total += tl.load(results + pair * K + columns, columns < written, other=0.0)
     tl.store(out + token * K + columns, total, columns < K)

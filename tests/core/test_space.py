@@ -26,9 +26,7 @@ def test_values(spec, values):
     assert list(parse_values(spec, "knob")) == values
 
 
-@pytest.mark.parametrize(
-    "spec", [[], None, "pow2 5..7", "1..", ["1..2"], "1..5 step 0", [{"a": 1}]]
-)
+@pytest.mark.parametrize("spec", [[], None, "pow2 5..7", "1..", ["1..2"], "1..5 step 0", [{"a": 1}]])
 def test_bad_values_name_their_key(spec):
     with pytest.raises(InputError, match=r"space\.knobs\.X"):
         Space.parse({"knobs": {"X": spec}})

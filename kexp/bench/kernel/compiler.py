@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import triton
@@ -56,7 +56,7 @@ class Discovery:
                 patch.object(JITFunction, "run", suppressed),
                 patch.object(triton.knobs.runtime, "jit_cache_hook", self._on_miss),
                 # Another kernel's autotuner must not choose, and remember, by timing nothing.
-                patch.object(Autotuner, "_bench", side_effect=InterruptedError),
+                patch.object(Autotuner, "_bench", _interrupt),
             ):
                 yield self
         finally:
@@ -75,6 +75,10 @@ class Discovery:
         return True
 
 
+def _interrupt(*args: Any, **kwargs: Any) -> NoReturn:
+    raise InterruptedError
+
+
 class Compiler:
     """Serves builds. The worker's launch then finds each in Triton's disk cache."""
 
@@ -82,6 +86,9 @@ class Compiler:
         os.nice(NICENESS)
         self._reporter = reporter
         Source(kernel)
+
+    def wake(self) -> None:
+        """Calling anything starts the process."""
 
     def build(self, recipe: bytes) -> None:
         try:

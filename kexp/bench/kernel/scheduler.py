@@ -1,8 +1,8 @@
 """One job's traffic: every core compiles while the worker times what is ready, and a fault costs one config."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,16 @@ class Scheduler:
             return await self._call(method, *arguments)
         except Fault as fault:
             raise _setup_failed(fault) from None
+
+    async def wake_compilers(self) -> None:
+        """Fork them and load the kernel file now, while the worker is opening the device."""
+
+        async def wake() -> None:
+            async with self._compiler() as compiler:
+                with suppress(Fault, KexpError):  # the worker reports whatever is wrong with the file
+                    await compiler.call("wake")
+
+        await asyncio.gather(*(wake() for _ in self._compilers))
 
     async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> None:
         needs, has_died = await self._discover(config, cases)
@@ -125,14 +135,20 @@ class Scheduler:
         return self._builds[build.key]
 
     async def _build(self, build: Build) -> Fault | None:
+        async with self._compiler() as compiler:
+            try:
+                await compiler.call("build", build.recipe)
+            except Fault as fault:
+                return None if fault.stage is Stage.SETUP else fault
+        return None
+
+    @asynccontextmanager
+    async def _compiler(self) -> AsyncIterator[Child]:
         compiler = await self._idle_compilers.get()
         try:
-            await compiler.call("build", build.recipe)
-        except Fault as fault:
-            return None if fault.stage is Stage.SETUP else fault
+            yield compiler
         finally:
             self._idle_compilers.put_nowait(compiler)
-        return None
 
 
 def _blame(fault: Fault, config: Config, case: Case) -> Trial:

@@ -80,7 +80,7 @@ class _Job:
         from kexp.bench.kernel.child import readable, signal_all
         from kexp.bench.kernel.scheduler import Scheduler
 
-        scheduler = Scheduler(experiment, compilers)
+        scheduler, awake = Scheduler(experiment, compilers), False
         while True:
             await readable(self._connection)
             match self._connection.recv():
@@ -90,6 +90,9 @@ class _Job:
                     self._spawn(self._reply(scheduler.race(*arguments)))
                 case "ask", *arguments:
                     self._spawn(self._reply(scheduler.ask(*arguments)))
+                    if not awake:
+                        self._spawn(scheduler.wake_compilers())
+                    awake = True
                 case ("cancel",):
                     await self._cancel()
                     scheduler.drop_builds()

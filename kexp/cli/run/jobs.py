@@ -140,7 +140,7 @@ def _check_runnable(experiment: Experiment, groups: Groups) -> None:
 
 def _shapes(model: Model | None, needs: str | None, kernel: Kernel | None, required: bool) -> Point:
     parts = model.shapes() if model else {}
-    if needs and required and needs not in parts:
+    if needs not in (None, "nothing", *parts) and required:
         name = kernel.name if kernel else ""
         if model is None:
             raise InputError(f"kernel={name} takes its shapes from a model. Add one, such as model=mixtral_8x7b.")

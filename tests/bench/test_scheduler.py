@@ -1,0 +1,83 @@
+"""The compile pool, which only a GPU job uses, with stand-ins for Triton at both ends."""
+
+import asyncio
+import faulthandler
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from kexp.bench.kernel import scheduler
+from kexp.bench.kernel.compiler import Build
+from kexp.bench.kernel.faults import Stage
+from kexp.core.experiment import Experiment, Hardware, Kernel, Method
+from kexp.core.point import Point
+from kexp.core.space import Space
+from kexp.core.trial import Status, Trial
+
+CASES = (Point(n=1), Point(n=2))
+
+
+class Station:
+    def __init__(self, experiment, reporter):
+        faulthandler.disable()
+        self.reporter = reporter
+
+    def prepare(self, case):
+        pass
+
+    def discover(self, config, cases):
+        self.reporter.enter(Stage.RUN, config)
+        if config["mode"] == "faults_on_garbage":
+            os.abort()
+        own = Build(config["mode"], config["mode"].encode())
+        return {case: [Build("common", b"common"), *([own] if case["n"] == 2 else [])] for case in cases}
+
+    def measure(self, config, cases):
+        for case in cases:
+            self.reporter.emit(Trial(case, config, Status.OK, 1.0))
+
+
+class Compiler:
+    def __init__(self, kernel, reporter):
+        faulthandler.disable()
+        self.reporter = reporter
+
+    def wake(self):
+        pass
+
+    def build(self, recipe):
+        self.reporter.enter(Stage.COMPILE)
+        with Path("compiled").open("ab") as log:
+            log.write(recipe + b"\n")
+        if recipe == b"dies":
+            os.abort()
+        if recipe == b"hangs":
+            time.sleep(600)
+        if recipe == b"raises":
+            raise RuntimeError("PassManager::run failed\npages of IR")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypatch):
+    monkeypatch.setattr(scheduler, "Station", Station)
+    monkeypatch.setattr(scheduler, "Compiler", Compiler)
+    experiment = Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES, method=Method(compile_s=2))
+    deserved = {"dies": "compile_error", "hangs": "timeout", "raises": "compile_error", "faults_on_garbage": "ok"}
+    deserved["good"], trials = "ok", []
+
+    async def job():
+        pool = scheduler.Scheduler(experiment, 2)
+        try:
+            await pool.wake_compilers()
+            await asyncio.gather(*(pool.try_config(Point(mode=mode), CASES, trials.append) for mode in deserved))
+        finally:
+            pool.close()
+
+    asyncio.run(job())
+    assert len(trials) == 10
+    assert all(trial.ok for trial in trials if trial.case["n"] == 1)
+    assert {trial.config["mode"]: trial.status for trial in trials if trial.case["n"] == 2} == deserved
+    assert trials[-1].config["mode"] == "hangs", "the others did not wait for it"
+    assert Path("compiled").read_text().split().count("common") == 1
