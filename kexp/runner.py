@@ -35,7 +35,7 @@ class Runner:
     progress: Progress = lambda *_: None
 
     def __post_init__(self) -> None:
-        self._standings = Standings(self.journal.trials)
+        self._standings = Standings(filter(self._stands, self.journal.trials))
         self._tried: dict[Config, list[Trial]] = {}
         self._owed: dict[Config, int] = {}  # trials still to come, for each config under way
         self._failures: list[Trial] = []
@@ -46,7 +46,8 @@ class Runner:
         self._search()
         for done, row in enumerate(self.plan.rows):
             self.progress("finals", done, len(self.plan.rows))
-            self._race(row, finals.finalists(self._standings[row.case], row.incumbent), Phase.FINAL)
+            if not (standing := self._standings[row.case]).lacks(row.incumbent):
+                self._race(row, finals.finalists(standing, row.incumbent), Phase.FINAL)
         return self._fill_gaps() if self.plan.experiment.search.between_keys else (self.plan.rows, None)
 
     def _search(self) -> None:
@@ -66,12 +67,19 @@ class Runner:
             self.progress("search", len(self._tried) - len(self._owed), budget)
         self.bench.cancel()
 
+    def _stands(self, trial: Trial) -> bool:
+        """A search trial that timed out under another limit is made again."""
+        if trial.status is not Status.TIMEOUT or trial.phase is not Phase.SEARCH or not trial.error:
+            return True
+        return trial.error.endswith(self.plan.experiment.method.timeout_reasons)
+
     def _resume(self, budget: int) -> list[Config]:
         """Take up the journal, and list what comes before any proposal: incumbents, unfinished configs, then seeds."""
         cases = set(self.plan.problem.cases)
         for trial in self.journal.trials:
             if trial.phase is Phase.SEARCH:
-                self._tried.setdefault(trial.config, []).extend([trial] if trial.case in cases else [])
+                known = self._tried.setdefault(trial.config, [])
+                known += [trial] if trial.case in cases and self._stands(trial) else []
         # A new incumbent is raced even when an earlier command has spent the budget.
         first = dict.fromkeys([*self.plan.incumbents[:budget], *self._tried])
         seeds = [config for config in self.plan.seeds if config not in first]
@@ -117,7 +125,7 @@ class Runner:
             rounds = between.ROUNDS if phase is Phase.PROBE else finals.rounds_for(round_us)
             if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
                 break
-            trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds)]
+            trials = [replace(t, phase=phase) for t in self.bench.race(row.case, rivals, rounds, phase)]
             self._record(finals.judge(trials, row.incumbent) if trials[0].ok else trials)
             if not trials[0].ok and phase is Phase.FINAL:
                 rivals = finals.finalists(standing, row.incumbent)
@@ -130,6 +138,7 @@ class Runner:
             self.progress("between the keys", probed, probed + len(gaps))
             gap = gaps.popleft()
             row = self.plan.row(gap.middle, self.bench.survey(gap.middle))._replace(added=True)
+            row = row if row.incumbent in self._tried else row._replace(incumbent=None)
             if (loss := self._probe(row, [rows[case] for case in gap])) is None:
                 continue
             probed += 1

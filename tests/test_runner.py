@@ -36,7 +36,7 @@ class FakeBench:
     def collect(self, timeout_s):
         return self.queue.popleft()
 
-    def race(self, case, configs, rounds):
+    def race(self, case, configs, rounds, phase):
         columns = zip(*([self.sample(case, config) for config in configs] for _ in range(rounds)), strict=True)
         pairs = zip(configs, columns, strict=True)
         return [Trial(case, config, Status.OK, sum(times) / rounds, samples_us=times) for config, times in pairs]

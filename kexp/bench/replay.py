@@ -18,7 +18,7 @@ from kexp.core.files import read_text
 from kexp.core.point import Case, Config, Point, freeze, is_number, spell
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
-from kexp.core.trial import Status, Timer, Trial
+from kexp.core.trial import Phase, Status, Timer, Trial
 
 WINDOW = 18  # configs under way at once, as on a host with 16 cores
 WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -122,6 +122,6 @@ class ReplayBench:
     def cancel(self) -> None:
         self._under_way.clear()
 
-    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         trials = [self._recording.trials[case][config] for config in configs]
         return [replace(trial, samples_us=(trial.time,) * rounds) for trial in trials]

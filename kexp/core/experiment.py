@@ -72,6 +72,11 @@ class Method:
     run_s: float = 30.0
     compile_workers: int | None = None
 
+    @property
+    def timeout_reasons(self) -> tuple[str, str]:
+        """What a trial says when it passes the first limit, and the second."""
+        return f"compiling took longer than {self.compile_s:g} s", f"running took longer than {self.run_s:g} s"
+
 
 @dataclass(frozen=True)
 class Experiment:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from kexp.core.point import Case, Config, Point
 from kexp.core.space import Space
-from kexp.core.trial import Timer, Trial
+from kexp.core.trial import Phase, Timer, Trial
 
 
 class Strategy(Protocol):
@@ -60,5 +60,5 @@ class Bench(Protocol):
     def cancel(self) -> None:
         """Drop everything that was submitted and not yet collected."""
 
-    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         """Check the configs, then time them in turns: a trial for each, or only the trial of one that failed."""

@@ -31,9 +31,16 @@ class Standing:
         """The search trials of the configs that never failed, fastest first."""
         return sorted((t for t in self.searched.values() if not self.has_failed(t.config)), key=lambda t: t.time)
 
+    def lacks(self, incumbent: Config | None) -> bool:
+        """Whether there is an incumbent that was never tried here, so that nothing is known to beat it."""
+        return incumbent is not None and incumbent not in self.searched and incumbent not in self.raced
+
     def winner(self, incumbent: Config | None) -> Trial | None:
-        if self.decided and not self.has_failed(self.decided.config):
-            return self.decided
+        if self.lacks(incumbent):
+            return None
+        last = self.decided
+        if last and last.verdict and last.verdict.incumbent == incumbent and not self.has_failed(last.config):
+            return last
         if not (ranking := self.ranking()):
             return None
         holder = next((trial for trial in ranking if trial.config == incumbent), None)

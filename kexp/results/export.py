@@ -51,6 +51,8 @@ def _caveats(run: Run) -> Iterator[str]:
         yield f"{run.label}."
     if unconfirmed := sum(result.winner.verdict is None for result in run.results):
         yield f"{unconfirmed} entries are the best so far, not yet confirmed in the finals."
+    if run.held:
+        yield f"{len(run.held)} entries are incumbents that were never timed."
     if run.unsolved:
         yield f"No entry for {'; '.join(spell(row.case) for row in run.unsolved)}."
 
@@ -68,7 +70,7 @@ def _moe(run: Run, engine: str) -> list[File]:
         raise InputError(f"{run.folder} has no MoE shape to name the file by. Run it with kernel= and model=.")
     dtype = "float32" if run.provenance["settings"].get("dtype") == "fp32" else None
     name = moe.MoeName(shapes["E"], shapes["N"], moe.device_word(device, engine), dtype)
-    configs = {result.row.key["M"]: result.winner.config for result in run.results}
+    configs = {row.key["M"]: config for row, config in run.entries.items()}
     triton = (run.provenance.get("triton") or "").partition("+")[0]
     # A recording does not say which Triton made it. SGLang needs some version's folder, and searches them all.
     path = moe.relative_path(name, engine, triton or version("triton").partition("+")[0])

@@ -10,7 +10,7 @@ from kexp.core import layout
 from kexp.core.constraints import Constraint
 from kexp.core.journal import read_journal
 from kexp.core.manifest import Manifest, Row
-from kexp.core.point import Point
+from kexp.core.point import Config, Point
 from kexp.core.standings import Standing, Standings
 from kexp.core.trial import Gain, Phase, Timer, Trial
 from kexp.tables import native
@@ -87,17 +87,28 @@ class Run:
 
     @cached_property
     def searched(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.phase is Phase.SEARCH]
+        """A timeout that was tried again under a longer limit counts once."""
+        return list({(t.case, t.config): t for t in self.trials if t.phase is Phase.SEARCH}.values())
 
     @cached_property
     def results(self) -> list[Result]:
         winners = [(row, self.standings[row.case].winner(row.incumbent)) for row in self.manifest.rows]
         return [Result(row, self.standings[row.case], winner) for row, winner in winners if winner]
 
+    @cached_property
+    def held(self) -> list[Row]:
+        """Cases whose incumbent the budget did not reach. They keep it: anything else might be slower."""
+        untried = [row for row in self.manifest.rows if self.standings[row.case].lacks(row.incumbent)]
+        return [row for row in untried if self._never_failed(row.incumbent)]
+
+    @cached_property
+    def entries(self) -> dict[Row, Config]:
+        chosen = {row: row.incumbent for row in self.held} | {won.row: won.winner.config for won in self.results}
+        return {row: config for row in self.manifest.rows if (config := chosen.get(row)) is not None}
+
     @property
     def unsolved(self) -> list[Row]:
-        solved = {result.row.case for result in self.results}
-        return [row for row in self.manifest.rows if row.case not in solved]
+        return [row for row in self.manifest.rows if row not in self.entries]
 
     @property
     def mean_gain(self) -> float | None:
@@ -111,16 +122,21 @@ class Run:
         table = Table(
             self.name,
             {axis: Rule(rule) for axis, rule in manifest.axes.items()},
-            [Entry(result.row.key, result.winner.config) for result in self.results],
+            [Entry(row.key, config) for row, config in self.entries.items()],
             constraints=[Constraint(text) for text in manifest.constraints],
             context=manifest.context,
-            default=manifest.default if self._default_is_sound() else None,
+            default=manifest.default if self._never_failed(manifest.default) else None,
+            failures=self._failures(),
             provenance={**manifest.provenance, **state},
         )
-        notes = [{**result.figures(), "confirmed": result.winner.verdict is not None} for result in self.results]
-        return native.encode(table, notes)
+        notes = {won.row: {**won.figures(), "confirmed": won.winner.verdict is not None} for won in self.results}
+        return native.encode(table, [notes.get(row, {"confirmed": False}) for row in self.entries])
 
-    def _default_is_sound(self) -> bool:
-        """A default that gave a wrong answer, or any other failure, is no fallback."""
-        default = self.manifest.default
-        return default is not None and not any(standing.has_failed(default) for standing in self.standings.values())
+    def _failures(self) -> dict[Point, list[Config]]:
+        """For each case, the table's configs that failed on it."""
+        configs = dict.fromkeys(self.entries.values())
+        failed = {row.key: list(filter(self.standings[row.case].has_failed, configs)) for row in self.manifest.rows}
+        return {key: configs for key, configs in failed.items() if configs}
+
+    def _never_failed(self, config: Config | None) -> bool:
+        return config is not None and not any(standing.has_failed(config) for standing in self.standings.values())

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from kexp.core.manifest import Row
 from kexp.core.point import spell
-from kexp.core.trial import Status, Timer
+from kexp.core.trial import Phase, Status, Timer
 from kexp.results.grids import escape, markdown
 from kexp.results.run import Result, Run
 
@@ -76,9 +77,7 @@ def _gain(result: Result) -> str:
         return "incumbent kept"
     if gain := result.gain:
         return f"{gain.ratio:.3f}x ({gain.low:.3f} to {gain.high:.3f})"
-    if (incumbent := result.row.incumbent) is None:
-        return ""
-    return "incumbent failed" if result.standing.has_failed(incumbent) else "incumbent not tried"
+    return "" if result.row.incumbent is None else "incumbent failed"
 
 
 def _over_baseline(result: Result) -> str:
@@ -98,14 +97,21 @@ def _findings(run: Run) -> Iterator[str]:
     took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
     yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
     yield from _failures(run)
+    if run.held:
+        yield f"- **{len(run.held)} cases keep their incumbent untimed**: the run ended before it was reached."
     for row in run.unsolved[:REASONS_SHOWN]:
-        yield f"- **No valid config** for {escape(spell(row.case)) or 'the one case'}."
+        yield f"- **No valid config** for {escape(spell(row.case)) or 'the one case'}{_if_untried(run, row)}."
     if len(run.unsolved) > REASONS_SHOWN:
         yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
 
 
+def _if_untried(run: Run, row: Row) -> str:
+    return "" if run.standings[row.case].searched else ": no trial reached it, for the constraints or the budget"
+
+
 def _failures(run: Run) -> Iterator[str]:
     """One example of each status; results.csv has them all."""
-    examples = {trial.status: trial for trial in reversed(run.trials) if trial.error}
+    raced = [trial for trial in run.trials if trial.phase is not Phase.SEARCH]
+    examples = {trial.status: trial for trial in reversed(run.searched + raced) if trial.error}
     for status, trial in examples.items():
         yield f"  - {status}, such as {escape(spell({**trial.case, **trial.config}))}: {escape(trial.error or '')}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kexp.core.errors import InputError, NoConfigError
+from kexp.core.errors import InputError, NoConfigError, suggest
 from kexp.core.experiment import Experiment
 from kexp.core.manifest import Row
 from kexp.core.point import Case, Config, Point
@@ -27,6 +27,9 @@ class Plan:
         self.problem.validate()
         self.default = None if space.default is None else space.complete(space.default, "space.default")
         self.rows = _told_apart([self.row(case, known) for case, known in facts.items()], space)
+        for axis in experiment.lookup:
+            if axis not in self.rows[0].key:
+                raise InputError(f"lookup.{axis} is no axis of the table. {suggest(axis, self.rows[0].key)}")
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
         self.seeds = self._seeds(seed_table) if seed_table else []
 

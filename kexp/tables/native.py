@@ -27,6 +27,7 @@ def encode(table: Table, notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "constraints": [constraint.text for constraint in table.constraints],
         "context": {name: value for name, value in table.context.items() if name in named},
         "default": table.default,
+        "failures": [{"case": case, "configs": configs} for case, configs in table.failures.items()],
         "entries": [{**entry._asdict(), **note} for entry, note in zip(table.entries, notes, strict=True)],
     }
 
@@ -46,6 +47,7 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
             constraints=[Constraint(text) for text in content["constraints"]],
             context=point(content["context"]),
             default=None if content["default"] is None else point(content["default"]),
+            failures={point(at["case"]): list(map(point, at["configs"])) for at in content.get("failures", ())},
             provenance=content["provenance"],
         )
     except KeyError as error:

@@ -66,6 +66,7 @@ class Steering:
         own = self._own.get(config) if isinstance(config, Config) else None
         own = own or self.autotuner.configs[0]  # supplies the pre_hook, and what a narrower space leaves out
         named |= own.all_kwargs() | dict(config)
+        self.autotuner.best_config = own
         if own.pre_hook:
             own.pre_hook(dict(named))
         return self.autotuner.fn.run(**named)

@@ -49,10 +49,12 @@ class Table:
         constraints: Sequence[Constraint] = (),
         context: Mapping[str, Any] | None = None,
         default: Config | None = None,
+        failures: Mapping[Case, Sequence[Config]] | None = None,
         provenance: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.axes, self.entries, self.default = name, dict(axes), list(entries), default
         self.constraints, self.context = tuple(constraints), dict(context or {})
+        self.failures = dict(failures or {})
         self.provenance = dict(provenance or {})
         self.strict = False
         self._warned: set[str] = set()
@@ -75,11 +77,18 @@ class Table:
 
     def find(self, case: Mapping[str, Any], accept: Callable[[Config], bool] = lambda _: True) -> Match:
         asked = self._checked(case)
+        failed = self._failed_near(asked)
+
+        def suits(config: Config) -> bool:
+            values = {**self.context, **asked, **config}
+            return config not in failed and all(rule.holds(values) for rule in self.constraints) and accept(config)
+
         for entry in _nearest_first(self.entries, list(self.axes.items()), asked):
-            if self._is_valid(entry.config, asked) and accept(entry.config):
+            if suits(entry.config):
                 return Match(entry.case, entry.config, "exact" if entry.case == asked else "nearest")
-        if self.default is None or not (self._is_valid(self.default, asked) and accept(self.default)):
+        if self.default is None or not suits(self.default):
             rules = "".join(f"; it must meet '{constraint.text}'" for constraint in self.constraints)
+            rules += f"; {len(failed)} of its configs failed at the nearest case tuned" if failed else ""
             raise NoConfigError(f"{self.name} has no config that is valid for {spell(asked)}{rules}")
         self.complain("default", f"{self.name} has no entry that suits {spell(asked)}, which leaves only the default")
         return Match(asked, self.default, "default")
@@ -92,9 +101,13 @@ class Table:
             self._warned.add(topic)
             warnings.warn(message, TableWarning, stacklevel=4)
 
-    def _is_valid(self, config: Config, case: Case) -> bool:
-        values = {**self.context, **case, **config}
-        return all(constraint.holds(values) for constraint in self.constraints)
+    def _failed_near(self, asked: Case) -> Sequence[Config]:
+        """The configs that failed on the nearest case that was tuned, whether or not that case has an entry."""
+        if not self.failures:
+            return ()
+        tuned = [*self.entries, *(Entry(case, Point()) for case in self.failures)]
+        nearest = next(_nearest_first(tuned, list(self.axes.items()), asked), None)
+        return self.failures.get(nearest.case, ()) if nearest else ()
 
     def _checked(self, case: Mapping[str, Any]) -> Case:
         for name in case:

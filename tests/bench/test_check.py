@@ -29,13 +29,24 @@ def test_small_values_are_held_to_their_own_scale(want):
     assert mismatch(torch.zeros_like(want), want * 1e-9)
 
 
+def test_a_small_shift_of_every_element_is_caught(want):
+    sums, halves = 100 + want, [want.half()]
+    assert "off throughout" in mismatch(sums * 0.994, sums, halves)
+
+
+def test_a_narrower_result_buys_no_slack(want):
+    expected = Expected(want, [want], Method())
+    assert expected.mismatch(want) is None
+    assert expected.mismatch(want.to(torch.float8_e4m3fn))
+
+
 def test_huge_outliers_excuse_nothing(want):
     want[:, 400:] = -1e30
     assert mismatch(want + 0.1, want)
 
 
 def test_the_tolerance_follows_the_narrowest_dtype_and_can_be_set(want):
-    got = want * 1.003
+    got = want * 1.002
     assert mismatch(got, want)
     assert mismatch(got, want, [torch.ones(1, dtype=torch.float16)]) is None
     assert mismatch(got, want, rtol=0.004) is None

@@ -51,7 +51,8 @@ def test_harm_done_by_an_earlier_config_is_not_blamed_on_the_next(cli, victim):
             {victim}
         return x + 1
     """
-    cli(*experiment(code))
+    done = cli(*experiment(code))
+    assert ("no config is blamed" in done.stderr) == ("abort" in victim)
     assert Path("own.py~").exists()
     assert statuses() == [(1, "ok"), (2, "ok")]
 
@@ -105,6 +106,45 @@ def test_a_crash_on_one_case_spares_the_others_and_two_write_the_config_off(cli)
     assert trials("outputs/own")[-1]["error"].startswith("not run")
     assert "**No valid config** for n=2" in done.stdout
     assert [entry["case"] for entry in table("outputs/own")["entries"]] == [{"n": 1}, {"n": 3}]
+
+
+def test_a_winner_is_checked_on_every_draw(cli):
+    code = """
+    def inputs(n, draw): return (torch.full((n,), float(draw)),)
+    def run(x, k): time.sleep(0.005 * (k - 1)); return x + 1 if k == 2 else torch.ones_like(x)
+    """
+    cli(*experiment(code), "kernel.draws=3", "out=run")
+    assert "on draw 1" in trials("run", "final")[0]["error"]
+    assert table("run")["entries"][0]["config"] == {"k": 2}
+
+
+def test_a_config_is_not_served_near_a_case_where_it_failed(cli):
+    cli(*experiment("def run(x, k): return x + 1 if len(x) < 9 else x", sizes=(4, 20)), expect=1)
+    cli("lookup", "outputs/own", "n=6")
+    assert "failed at the nearest case" in cli("lookup", "outputs/own", "n=19", expect=1).stderr
+
+
+def test_a_failing_baseline_costs_only_a_warning(cli):
+    assert "baseline() is left out" in cli(*experiment("def baseline(x): raise MemoryError")).stderr
+    assert table("outputs/own")["entries"][0]["confirmed"]
+
+
+def test_a_timeout_is_tried_again_under_a_longer_limit(cli):
+    words = experiment("def run(x, k): time.sleep(0.3); return x + 1", ks=[1])
+    cli(*words, "timeout.run_s=0.1", "space.knobs.k=[1,2]", "out=outputs/own", expect=1)
+    cli(*words, "space.knobs.k=[1,2]", "out=outputs/own")
+    assert statuses() == [(1, "timeout"), (1, "ok")]
+
+
+def test_tensors_inside_an_object_are_restored(cli):
+    code = """
+    from types import SimpleNamespace
+    def inputs(n): return (SimpleNamespace(x=torch.zeros(n)),)
+    def reference(state): return state.x + 1
+    def run(state, k): return state.x.add_(1)
+    """
+    cli(*experiment(code))
+    assert {trial["status"] for trial in trials("outputs/own", phase=None)} == {"ok"}
 
 
 def test_stops_early_when_every_config_fails_alike(cli):

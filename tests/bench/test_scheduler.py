@@ -10,11 +10,13 @@ import pytest
 
 from kexp.bench.kernel import scheduler
 from kexp.bench.kernel.compiler import Build
-from kexp.bench.kernel.faults import Stage
+from kexp.bench.kernel.faults import Fault, Stage
 from kexp.core.experiment import Experiment, Hardware, Kernel, Method
 from kexp.core.point import Point
 from kexp.core.space import Space
 from kexp.core.trial import Status, Trial
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 CASES = (Point(n=1), Point(n=2))
 
@@ -59,7 +61,6 @@ class Compiler:
             raise RuntimeError("PassManager::run failed\npages of IR")
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypatch):
     monkeypatch.setattr(scheduler, "Station", Station)
     monkeypatch.setattr(scheduler, "Compiler", Compiler)
@@ -81,3 +82,34 @@ def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypa
     assert {trial.config["mode"]: trial.status for trial in trials if trial.case["n"] == 2} == deserved
     assert trials[-1].config["mode"] == "hangs", "the others did not wait for it"
     assert Path("compiled").read_text().split().count("common") == 1
+
+
+class KeepsGarbage(Station):
+    spoilt = False
+
+    def discover(self, config, cases):
+        self.spoilt = True
+        return {}
+
+    def measure(self, config, cases):
+        self.reporter.enter(Stage.RUN, config)
+        if self.spoilt:
+            raise Fault(Status.WRONG, "garbage")
+        super().measure(config, cases)
+
+
+def test_a_kernel_that_discovery_spoils_is_tuned_without_it(monkeypatch):
+    monkeypatch.setattr(scheduler, "Station", KeepsGarbage)
+    trials, warnings = [], []
+
+    async def job():
+        pool = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1, warnings.append)
+        try:
+            for mode in "ab":
+                await pool.try_config(Point(mode=mode), CASES, trials.append)
+        finally:
+            pool.close()
+
+    asyncio.run(job())
+    assert [trial.status for trial in trials] == ["ok"] * 4
+    assert len(warnings) == 1

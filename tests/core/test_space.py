@@ -40,7 +40,7 @@ def test_a_constraint_decides_case_by_case():
 
 
 def test_a_huge_space_is_sampled():
-    space = Space.parse({"knobs": {name: "1..1000" for name in "abcd"}, "constraints": ["a < b"]})
+    space = Space.parse({"knobs": dict.fromkeys("abcd", "1..1000"), "constraints": ["a < b"]})
     configs = list(islice(Problem(space, (Point(),)).shuffled(random.Random(0)), 50))
     assert space.size == 10**12
     assert len(set(configs)) == 50

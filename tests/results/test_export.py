@@ -6,6 +6,8 @@ import pytest
 from helpers import MIXTRAL, ON_CPU, QUIET, table
 
 import kexp
+from kexp.bench.replay import Recording
+from kexp.core.point import Point
 from kexp.results.grids import as_csv, markdown
 
 NAME = "E=8,N=3584,device_name=NVIDIA_H100_80GB_HBM3.json"
@@ -45,9 +47,10 @@ def test_sglangs_file_has_its_folder_and_only_batch_sizes(cli, replay):
     assert all(exported.lookup(M=M) == own.lookup(M=M) for M in range(1, 5000, 7))
 
 
-def test_an_exported_file_can_be_the_incumbent(cli, replay):
+@pytest.mark.parametrize("path", ["tuned", f"tuned/{NAME}"])
+def test_an_exported_file_can_be_the_incumbent(cli, replay, path):
     cli("export", replay(*LABELS), "--format", "vllm", "--to", "tuned")
-    replay(f"incumbent=tuned/{NAME}", "seed=1", out="again")
+    replay(*LABELS, f"incumbent={path}", "seed=1", out="again")
     before, after = table("run")["entries"], table("again")["entries"]
     assert [entry["incumbent_us"] for entry in after] == [entry["time_us"] for entry in before]
     assert all(entry["time_us"] <= entry["incumbent_us"] for entry in after)
@@ -58,6 +61,13 @@ def test_an_unfinished_run_exports_and_says_so(cli, replay):
     journal.write_bytes(journal.read_bytes()[:30_000])
     assert "not yet confirmed" in cli("export", "run", "--format", "vllm", "--to", "tuned").stdout
     assert len(json.loads(Path("tuned", NAME).read_text())) == 18
+
+
+def test_a_budget_too_small_for_the_incumbents_leaves_them_in_place(cli, replay):
+    replay(*LABELS, "budget.configs=2")
+    assert "never timed" in cli("export", "run", "--format", "vllm", "--to", "tuned").stdout
+    last = table("run")["entries"][-1]
+    assert last == {"case": {"M": 4096}, "config": Recording(MIXTRAL).incumbents[Point(M=4096)], "confirmed": False}
 
 
 def test_two_runs_never_share_a_file(cli, replay):

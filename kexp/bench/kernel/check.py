@@ -13,6 +13,7 @@ from kexp.core.experiment import Method
 # The wider types get more, since a long sum in another order differs by far more than one rounding.
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 FP8_TOLERANCE = 0.25
+OVERALL = 0.2  # roundings scatter, and come to about a third of this; a dropped tail shifts every element
 SCALE_SAMPLE = 2**14
 OUTLIER = 1000  # times the lower quartile
 
@@ -31,7 +32,13 @@ class Expected:
         # A result is no more precise than the narrowest type that it was computed from.
         self._input_tolerance = max((TOLERANCES.get(tensor.dtype, 0.0) for tensor in inputs), default=0.0)
         self._bounds: dict[tuple[int, float], Tensor] = {}
-        self.mismatch(self.tensors)  # works out the bounds now, while the GPU is idle
+        self._strictest: dict[int, float] = {}
+
+    def work_out_bounds(self) -> None:
+        """Ahead of the first check, while the GPU is idle."""
+        for index, tensor in enumerate(self.tensors):
+            if _is_inexact(tensor):
+                self._bound(index, 0.0)
 
     def mismatch(self, result: object) -> str | None:
         """What is wrong with this result, if anything."""
@@ -51,25 +58,46 @@ class Expected:
         if got.shape != want.shape:
             return f"the shape is {list(got.shape)}, and the reference's is {list(want.shape)}"
         dtype, got, want = got.dtype, _widen(got.to(want.device)), _widen(want)
-        if not _is_inexact(got) and not _is_inexact(want):
-            right = got == want
-        else:
-            right = (got - want).abs_() <= self._bound(index, dtype)  # false for NaN
-        if right.all() or (right := right | (got == want)).all():  # the second look passes equal infinities
+        if not got.numel():
             return None
-        first = tuple(int(i) for i in torch.unravel_index(right.flatten().to(torch.uint8).argmin(), right.shape))
-        count = f"{int((~right).sum()):,} of {right.numel():,} elements differ"
-        return f"{count}; at {list(first)} it is {got[first].item():.6g}, not {want[first].item():.6g}"
+        if not _is_inexact(got) and not _is_inexact(want):
+            return None if torch.equal(got, want) else _first_difference(got == want, got, want)
+        # Once a config has been right in a wider type, a narrower one buys no slack.
+        own = min(_tolerance(dtype), self._strictest.get(index, 1.0))
+        errors = (got - want).abs().div_(self._bound(index, own))  # in units of what is allowed
+        worst, overall = _sizes(errors)
+        if not worst <= 1:  # NaN too. Equal infinities and an exact match with no slack get a second look.
+            worst, overall = _sizes(errors.masked_fill_(got == want, 0))
+        if not worst <= 1:
+            return _first_difference(errors <= 1, got, want)
+        if overall > OVERALL and self._method.rtol is None and self._method.atol is None:
+            return (
+                f"the result is off throughout, by {overall:.0%} of what one element may be; {OVERALL:.0%} is allowed"
+            )
+        self._strictest[index] = own
+        return None
 
-    def _bound(self, index: int, dtype: torch.dtype) -> Tensor:
+    def _bound(self, index: int, own_tolerance: float) -> Tensor:
         """atol + rtol * |reference|. The default atol follows the reference's own scale, whatever its units."""
-        default = max(self._input_tolerance, _tolerance(dtype), _tolerance(self.tensors[index].dtype))
+        default = max(self._input_tolerance, own_tolerance, _tolerance(self.tensors[index].dtype))
         rtol = default if self._method.rtol is None else self._method.rtol
         if (index, rtol) not in self._bounds:
             size = (_widen(self.tensors[index]).abs() * 1.0).nan_to_num(posinf=0.0)
             atol = rtol * _typical(size) if self._method.atol is None else self._method.atol
             self._bounds[index, rtol] = size * rtol + atol
         return self._bounds[index, rtol]
+
+
+def _sizes(errors: Tensor) -> tuple[float, float]:
+    """The largest and the root mean square, with one wait for the device."""
+    worst, norm = torch.stack([errors.max(), torch.linalg.vector_norm(errors)]).tolist()
+    return worst, norm / errors.numel() ** 0.5
+
+
+def _first_difference(right: Tensor, got: Tensor, want: Tensor) -> str:
+    first = tuple(map(int, np.unravel_index(int(right.flatten().to(torch.uint8).argmin()), right.shape)))
+    count = f"{int((~right).sum()):,} of {right.numel():,} elements differ"
+    return f"{count}; at {list(first)} it is {got[first].item():.6g}, not {want[first].item():.6g}"
 
 
 def _as_tensors(result: object) -> list[Tensor]:

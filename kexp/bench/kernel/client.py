@@ -1,7 +1,9 @@
 """The kernel bench as the runner sees it. The work happens in the supervisor's processes."""
 
 import atexit
+import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +14,7 @@ from kexp.core.point import Case, Config
 from kexp.core.processes import Helper, usable_cores
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
-from kexp.core.trial import Timer, Trial
+from kexp.core.trial import Phase, Timer, Trial
 from kexp.hardware.detect import driver_version
 
 _supervisors: dict[tuple[bool, str | None], Helper] = {}
@@ -37,7 +39,8 @@ class KernelBench:
         self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
         self.capacity = compilers + 3  # one being timed, and two ready for their turn
         self._supervisor = start_supervisor(experiment.hardware)
-        self._supervisor.connection.send((experiment, compilers, log.absolute()))
+        self._sender = ThreadPoolExecutor(1)
+        self._send(experiment, compilers, log.absolute())
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +50,7 @@ class KernelBench:
             self._request("close", until="closed")
         else:  # its state is unknown, so the next job gets a new one
             self._supervisor.stop()
+        self._sender.shutdown(cancel_futures=True)
 
     @property
     def provenance(self) -> Mapping[str, str | None]:
@@ -69,13 +73,16 @@ class KernelBench:
 
     def collect(self, timeout_s: float | None) -> list[Trial]:
         # One at a time, so that an error further down the pipe cannot take finished trials with it.
-        return [self._receive()[1]] if self._supervisor.connection.poll(timeout_s) else []
+        if not self._supervisor.connection.poll(timeout_s):
+            return []
+        kind, trial = self._receive()
+        return [trial] if kind == "trial" else []
 
     def cancel(self) -> None:
         self._request("cancel")
 
-    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
-        trials: list[Trial] = self._request("race", case, configs, rounds)
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
+        trials: list[Trial] = self._request("race", case, configs, rounds, phase)
         return trials
 
     @cached_property
@@ -90,20 +97,16 @@ class KernelBench:
         return answer[1]
 
     def _send(self, *message: object) -> None:
-        try:
-            self._supervisor.connection.send(message)
-        except OSError:
-            raise _lost() from None
+        """From a thread: with both pipes full, each side would wait for the other to read. `_receive` sees a death."""
+        self._sender.submit(self._supervisor.connection.send, message)
 
     def _receive(self) -> tuple[str, Any]:
         try:
             kind, value = self._supervisor.connection.recv()
         except (EOFError, OSError):
-            raise _lost() from None
+            raise KexpError("the process that runs the kernels has died. The same command goes on.") from None
         if kind == "error":
             raise value
+        if kind == "warning":
+            warnings.warn(value, stacklevel=1)
         return kind, value
-
-
-def _lost() -> KexpError:
-    return KexpError("the process that runs the kernels has died. The same command goes on from the journal.")

@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import json
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -18,7 +17,6 @@ from kexp.bench.kernel.faults import Stage
 from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import Source
 from kexp.core.experiment import Kernel
-from kexp.core.point import freeze
 
 NICENESS = 10  # the worker and the scheduler must never wait for a core
 
@@ -54,6 +52,8 @@ class Discovery:
         try:
             with (
                 patch.object(JITFunction, "run", suppressed),
+                # Triton would spell the request in JSON for the hook, and fail on a function passed as a constant.
+                patch("triton.runtime.jit.serialize_specialization_data", _only_options),
                 patch.object(triton.knobs.runtime, "jit_cache_hook", self._on_miss),
                 # Another kernel's autotuner must not choose, and remember, by timing nothing.
                 patch.object(Autotuner, "_bench", _interrupt),
@@ -66,13 +66,17 @@ class Discovery:
     def _on_miss(self, key: str, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         function = fn.jit_function
         cache, _keys, target, *_rest = function.device_caches[compile["device"]]
-        options = freeze(json.loads(compile["specialization_data"])["options"])
+        options = compile["specialization_data"]
         recipe = (function, compile["signature"], compile["constants"], compile["configs"][0], options, target)
         build = self._needed[function.cache_key + key] = Build(function.cache_key + key, _pickle(recipe))
         # Describing a miss takes a millisecond, so the config's other cases find this in the kernel's place.
         cache[key] = build
         self._stand_ins.append((cache, key))
         return True
+
+
+def _only_options(name: str, signature: Any, constants: Any, attributes: Any, options: Any, *_: Any) -> dict[str, Any]:
+    return dict(vars(options))
 
 
 def _interrupt(*args: Any, **kwargs: Any) -> NoReturn:
@@ -93,11 +97,11 @@ class Compiler:
     def build(self, recipe: bytes) -> None:
         try:
             function, signature, constants, attributes, options, target = _Unpickler(io.BytesIO(recipe)).load()
-        except LookupError:
+        except (LookupError, AttributeError, ImportError):
             return  # a kernel made at run time, which only the worker has
         self._reporter.enter(Stage.COMPILE)
         kind = triton.experimental.gluon._runtime.GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
-        kernel = triton.compile(kind(function, signature, constants, attributes), target, dict(options))
+        kernel = triton.compile(kind(function, signature, constants, attributes), target, options)
         _build_launcher(kernel)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
+from kexp.bench.kernel.check import Expected
 from kexp.bench.kernel.faults import Fault
 from kexp.bench.kernel.memory import PoisonedAllocations
 from kexp.bench.kernel.timers import Launch
@@ -29,13 +30,18 @@ class Entrant:
 
         Only a thorough check, or a wrong result, looks for changes in the large tensors that all cases share.
         """
-        problem = self._try(thorough)
+        problem = self._try(0, self._workload.expected, thorough)
         if problem and not self._workload.outputs.issuperset(self._changed):
-            problem = self._try(thorough=True)  # an earlier config may have spoilt the inputs, which are now restored
+            # An earlier config may have spoilt the inputs, which are now restored.
+            problem = self._try(0, self._workload.expected, thorough=True)
         if problem:
             spoilt = not self._workload.is_intact()
             raise Fault(Status.WRONG, problem, lethal=spoilt, doubtful=spoilt)
         self._workload.outputs.update(self._changed)
+
+    def check_draw(self, number: int, expected: Expected) -> None:
+        if problem := self._try(number, expected, thorough=False):
+            raise Fault(Status.WRONG, f"on draw {number}, {problem}")
 
     def warm_up(self) -> None:
         self._calls[0]()
@@ -56,13 +62,13 @@ class Entrant:
         for draw in self._workload.draws:
             draw.restore(self._changed)
 
-    def _try(self, thorough: bool) -> str | None:
-        draw = self._workload.draws[0]
+    def _try(self, number: int, expected: Expected, thorough: bool) -> str | None:
+        draw = self._workload.draws[number]
         problem: str | None = "no result"
         try:
             with PoisonedAllocations():
-                self._result = self._calls[0]()
-            return (problem := self._workload.expected.mismatch(self._result))
+                self._result = self._calls[number]()
+            return (problem := expected.mismatch(self._result))
         finally:
             draw.scrub(self._result)
             self._changed = draw.undo_changes(() if thorough or problem else self._workload.weights)

@@ -51,7 +51,7 @@ def classify(error: BaseException, stage: Stage) -> Fault | KexpError:
     if not device_works():
         return Fault(Status.CRASHED, reason, lethal=True, doubtful=stage is Stage.SETUP)
     if stage is Stage.SETUP:
-        return InputError(f"the kernel's own code raised, before any config ran:\n\n{own_traceback(error)}")
+        return InputError(f"the kernel's own code raised, outside any config:\n\n{own_traceback(error)}")
     if isinstance(error, OutOfResources) or any(sign in text for sign in OUT_OF_REGISTERS):
         return Fault(Status.OUT_OF_RESOURCES, reason)
     if stage is Stage.COMPILE or isinstance(error, CompilationError | InterpreterError):

@@ -1,6 +1,8 @@
 """Keeping one config's traces from the next: poison for memory that nothing wrote, and copies of the inputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ UNINITIALISED = {
     Tensor.new_empty,
     Tensor.new_empty_strided,
 }
+MAX_DEPTH = 8  # a module within modules takes two levels each; the limit also ends a cycle
 INTEGER_POISON = 0x5A5A5A5A5A5A5A5A  # unlike zero and the extremes, it is seldom a right answer
 
 
@@ -37,13 +40,23 @@ class PoisonedAllocations(TorchFunctionMode):
         return result
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
+def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
+    """In containers, dataclasses, modules and other plain objects."""
     if isinstance(value, Tensor):
         if value.layout is torch.strided:
             yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+    elif depth < MAX_DEPTH and not isinstance(value, type | ModuleType | FunctionType):
+        for item in _members(value):
+            yield from tensors_in(item, depth + 1)
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, Mapping | list | tuple):
+        return value.values() if isinstance(value, Mapping) else value
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    members: dict[str, object] = getattr(value, "__dict__", {})
+    return members.values()
 
 
 def address(tensor: Tensor) -> int:

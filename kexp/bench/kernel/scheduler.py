@@ -1,7 +1,7 @@
 """One job's traffic: every core compiles while the worker times what is ready, and a fault costs one config."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -13,18 +13,20 @@ from kexp.bench.kernel.station import Station
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, spell
-from kexp.core.trial import Status, Trial
+from kexp.core.trial import Phase, Status, Trial
 
 SETUP_LIMIT_S = 1800.0  # the user's import, inputs and reference, or Triton's whole autotuner: only a hang gets here
 MAX_FAULTS_IN_A_ROW = 2  # one crash may be one case's own; after two, a config is not worth a new worker a case
 
 
 class Scheduler:
-    def __init__(self, experiment: Experiment, compilers: int) -> None:
+    def __init__(self, experiment: Experiment, compilers: int, warn: Callable[[str], None] = print) -> None:
         assert experiment.kernel is not None
         method = experiment.method
         limits_s = {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s, Stage.RUN: method.run_s}
-        self._interpreted = experiment.hardware.is_interpreter
+        self._warn = warn
+        self._discovers = not experiment.hardware.is_interpreter
+        self._discovery_is_cleared = not self._discovers  # of spoiling `run`; one right answer clears it
         self._worker = Child(partial(Station, experiment), limits_s)
         self._compilers = [Child(partial(Compiler, experiment.kernel), limits_s) for _ in range(compilers)]
         self._idle_compilers: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
@@ -65,9 +67,9 @@ class Scheduler:
         async with self._one_config:
             await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
 
-    async def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+    async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         try:
-            trials: list[Trial] = await self._call("race", case, configs, rounds)
+            trials: list[Trial] = await self._call("race", case, configs, rounds, phase, on_item=self._warn)
         except Fault as fault:
             return [_blame(fault, configs[0] if fault.config is None else fault.config, case)]
         return trials
@@ -87,18 +89,39 @@ class Scheduler:
         self, method: str, *arguments: object, trusted: bool = False, on_item: Callable[[Any], None] = lambda _: None
     ) -> Any:
         async with self._one_call:
+            if method == "discover" and not self._discovers:
+                return {}
+            call = partial(self._worker.call, method, *arguments, on_item=on_item)
+            first_death = None
             while True:
                 try:
-                    return await self._worker.call(method, *arguments, on_item=on_item)
+                    result = await call()
                 except Fault as fault:
+                    if fault.status is Status.WRONG and not self._discovery_is_cleared:
+                        return await self._try_without_discovery(call)
                     # A leak or a stray write strikes later, so a config is blamed only for what befalls a new worker.
                     if not fault.doubtful or (trusted and fault.status is Status.CRASHED):
                         raise
+                    first_death = first_death or (fault if fault.status is Status.CRASHED else None)
+                else:
+                    if first_death:
+                        where = spell(first_death.config or {})
+                        self._warn(f"at {where}, {first_death.reason}; a new worker did not, so no config is blamed")
+                    return result
+
+    async def _try_without_discovery(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """A `run` that keeps what its kernels computed, such as packed weights, has kept discovery's garbage."""
+        self._worker.kill()
+        try:
+            return await call()
+        finally:
+            if self._discovery_is_cleared:  # by a right answer, from this worker that never discovered
+                self._discovers = False
+                self._warn("run() keeps results from one call to the next, so its configs compile one at a time")
+            self._discovery_is_cleared = True
 
     async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
         """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""
-        if self._interpreted:
-            return {}, False
         try:
             return await self._call("discover", config, cases, trusted=True), False
         except Fault as fault:
@@ -117,6 +140,7 @@ class Scheduler:
 
         def take(trial: Trial) -> None:
             streak[:] = [*streak, trial] if trial.status in (Status.CRASHED, Status.TIMEOUT) else []
+            self._discovery_is_cleared |= trial.ok
             left.remove(trial.case)  # in place, so that a call made again skips what is done
             emit(trial)
 

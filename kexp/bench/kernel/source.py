@@ -62,6 +62,8 @@ class Source:
         except ModuleNotFoundError as error:
             raise InputError(f"kernel.target is {target}, but {error}") from None
         kernels = [name for name, value in vars(module).items() if hasattr(value, "fn") and hasattr(value, "run")]
+        if "." in name:
+            raise InputError(f"kernel.target must be module:name, with a colon before the name; got {target}")
         if name not in kernels:
             raise InputError(
                 f"kernel.target: {module.__name__} has no Triton kernel '{name}'. {suggest(name, kernels)}"

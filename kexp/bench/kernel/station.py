@@ -15,17 +15,17 @@ import triton
 from kexp.bench.kernel import sampling
 from kexp.bench.kernel.compiler import Build, Discovery
 from kexp.bench.kernel.entrant import Call, Entrant
-from kexp.bench.kernel.faults import Stage
+from kexp.bench.kernel.faults import Stage, device_works, one_line
 from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import Source
 from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
 from kexp.bench.kernel.workloads import Draw, Workloads
 from kexp.core.experiment import Experiment
-from kexp.core.point import Case, Config, point
+from kexp.core.point import Case, Config, point, spell
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
-from kexp.core.trial import Status, Trial
+from kexp.core.trial import Phase, Status, Trial
 
 LEAK_LIMIT = 2**30  # host bytes that configs may leave behind; past memory, Linux could kill any process at all
 
@@ -41,6 +41,8 @@ class Station:
         self._workloads = Workloads(experiment, self._source, "cpu" if self._interpreted else "cuda")
         name = experiment.kernel.target
         self._target = None if name is None else Target(self._source.target, name, self._interpreted)
+        if self._target:
+            self._target.check_knobs(experiment.space.knobs)
         self._leaders: dict[Case, sampling.Reading] = {}
         self._resident = _resident_bytes()
 
@@ -61,7 +63,8 @@ class Station:
     def prepare(self, case: Case) -> None:
         """Do now what the first trial would have to wait for."""
         if not (workload := self._workloads.get(case)).is_ready:
-            _ = workload.expected, self._timer
+            workload.expected.work_out_bounds()
+            _ = self._timer
             self._resident = _resident_bytes()
 
     def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
@@ -70,9 +73,7 @@ class Station:
         self._reporter.enter(Stage.RUN, config)
         with Discovery().open() as discovery:
             needs = {case: discovery.needs(call) for case, call in calls.items()}
-        for snapshot in {snapshot for draw in draws.values() for snapshot in draw.snapshots}:
-            if snapshot.changed():  # torch's own operations did run
-                snapshot.restore()
+        self._workloads.undo_changes()  # torch's own operations did run
         return needs
 
     def measure(self, config: Config, cases: Sequence[Case]) -> None:
@@ -81,6 +82,7 @@ class Station:
             self._reporter.enter(Stage.SETUP)
             self.prepare(case)
             self._reporter.emit(self._measure(config, case, thorough=case == cases[0]))
+        self._workloads.undo_changes()
         self._reporter.retiring = _resident_bytes() - self._resident > LEAK_LIMIT
 
     def _measure(self, config: Config, case: Case, thorough: bool) -> Trial:
@@ -94,7 +96,7 @@ class Station:
         self._leaders[case] = min(leader, reading := sampling.read(rounds))
         return Trial(case, config, Status.OK, round(reading.time_us, 3))
 
-    def race(self, case: Case, configs: Sequence[Config], rounds: int) -> list[Trial]:
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         self.prepare(case)
         with ExitStack() as stack:
             entrants = [stack.enter_context(self._entrant(config, case, thorough=True)) for config in configs]
@@ -106,6 +108,8 @@ class Station:
                 for entrant in entrants[first:] + entrants[:first]:
                     samples[entrant].append(self._sample(entrant))
         baseline_us = round(sampling.read(samples.pop(baseline)).time_us, 3) if baseline else None
+        if phase is Phase.FINAL:
+            self._check_other_draws(case, min(samples, key=lambda entrant: sampling.read(samples[entrant])))
         return [
             Trial(
                 case,
@@ -125,6 +129,15 @@ class Station:
         entrant.check(thorough)
         return entrant
 
+    def _check_other_draws(self, case: Case, entrant: Entrant) -> None:
+        """A bug may depend on the data. Only a winner is worth the other draws' references."""
+        workload = self._workloads.get(case)
+        for number, draw in enumerate(workload.draws[1:], 1):
+            self._reporter.enter(Stage.SETUP)
+            expected = workload.expected_for(draw)
+            self._reporter.enter(Stage.RUN, entrant.config)
+            entrant.check_draw(number, expected)
+
     def _baseline(self, case: Case) -> Entrant | None:
         name = "reference" if self._autotunes and not self._source.has("baseline") else "baseline"
         if not self._source.has(name):
@@ -132,7 +145,14 @@ class Station:
         workload = self._workloads.get(case)
         entrant = Entrant(None, workload, [self._bind(name, draw.arguments, case) for draw in workload.draws])
         self._reporter.enter(Stage.SETUP)
-        entrant.warm_up()
+        try:
+            entrant.warm_up()
+        except Exception as error:
+            if not device_works():
+                raise
+            workload.draws[0].undo_changes()
+            self._reporter.emit(f"{name}() is left out of the finals at {spell(case)}: {one_line(error)}")
+            return None
         return entrant
 
     def _sample(self, entrant: Entrant, draws: slice = slice(None)) -> list[float]:

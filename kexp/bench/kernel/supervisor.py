@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -80,7 +81,7 @@ class _Job:
         from kexp.bench.kernel.child import readable, signal_all
         from kexp.bench.kernel.scheduler import Scheduler
 
-        scheduler, awake = Scheduler(experiment, compilers), False
+        scheduler, awake = Scheduler(experiment, compilers, partial(self._send, "warning")), False
         while True:
             await readable(self._connection)
             match self._connection.recv():

@@ -1,15 +1,17 @@
 """`kernel.target`: a Triton kernel that `run` launches by its own means, steered from outside."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, suggest
 from kexp.core.point import Case, Config, Point, is_number, point
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
 from kexp.tables.steering import DTYPES, Steering, dtypes_of
+
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "launch_pdl")
 
 
 class _Launched(BaseException):
@@ -23,6 +25,12 @@ class Target:
         self._tuner = self._steering.autotuner
         if interpreted and self._tuner:
             self._tuner.do_bench = _wall_clock  # Triton's own needs a GPU
+
+    def check_knobs(self, knobs: Iterable[str]) -> None:
+        known = {*self._steering.names, *LAUNCH_OPTIONS}
+        for knob in knobs:
+            if knob not in known:
+                raise InputError(f"space.knobs.{knob}: {self._name} has no such argument. {suggest(knob, known)}")
 
     def own_space(self) -> Space | None:
         for config in self._steering.configs:
@@ -45,7 +53,7 @@ class Target:
         key = {name: arguments[name] for name in names if name in arguments}
         allowed = self._steering.unpruned(arguments) if self._tuner else None
         return CaseFacts(
-            default=allowed[0] if allowed else self._as_launched(arguments),
+            default=None if self._tuner else self._as_launched(arguments),
             key=point(
                 {name: Steering.key_value(value) for name, value in key.items()} | {DTYPES: dtypes_of(arguments)}
             ),

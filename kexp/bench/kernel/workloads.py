@@ -48,7 +48,7 @@ class Draw:
 
 
 class Workload:
-    def __init__(self, draws: list[Draw], reference: Callable[[], Expected], shared: object) -> None:
+    def __init__(self, draws: list[Draw], reference: Callable[[Draw], Expected], shared: object) -> None:
         self.draws = draws
         self._reference = reference
         self.outputs: set[int] = set()
@@ -68,9 +68,13 @@ class Workload:
     @cached_property
     def expected(self) -> Expected:
         """The right answer for the first draw."""
-        expected = self._reference()
-        self.outputs.update(self.draws[0].undo_changes())
+        expected = self.expected_for(self.draws[0])
         self._checksums = self._checksum(expected)
+        return expected
+
+    def expected_for(self, draw: Draw) -> Expected:
+        expected = self._reference(draw)
+        self.outputs.update(draw.undo_changes())
         return expected
 
     def is_intact(self) -> bool:
@@ -95,6 +99,12 @@ class Workloads:
             self._built[case] = self._with_room(lambda: self._build(case))
         return self._built[case]
 
+    def undo_changes(self) -> None:
+        """A write may have strayed into any case, and the next config must not meet it."""
+        for snapshot in {snapshot for workload in self._built.values() for snapshot in workload.draws[0].snapshots}:
+            if snapshot.changed():
+                snapshot.restore()
+
     def _with_room(self, build: Callable[[], Workload]) -> Workload:
         try:
             return build()
@@ -111,9 +121,9 @@ class Workloads:
     def _build(self, case: Case) -> Workload:
         draws = [self._draw(case, number) for number in range(self._draws)]
 
-        def reference() -> Expected:
-            result = self._source.bind("reference", draws[0].arguments, {**self.offered, **case}, {})()
-            return Expected(result, draws[0].tensors, self._experiment.method)
+        def reference(draw: Draw) -> Expected:
+            result = self._source.bind("reference", draw.arguments, {**self.offered, **case}, {})()
+            return Expected(result, draw.tensors, self._experiment.method)
 
         return Workload(draws, reference, self._shared)
 

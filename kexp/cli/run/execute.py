@@ -125,6 +125,10 @@ def _adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Ma
     if old and old.identity == manifest.identity and not (is_benchmark and old.finished):
         manifest = replace(manifest, id=old.id, created=old.created)
         print(f"Resuming {folder}", file=sys.stderr)
+        if dropped := {row.case for row in old.rows if not row.added} - set(job.experiment.cases):
+            warn(
+                f"{len(dropped)} earlier cases leave the table. Their trials are kept: name them again to restore them."
+            )
     elif sibling := set_aside(folder):
         changed = [key for key in manifest.identity if old and old.identity.get(key) != manifest.identity[key]]
         cause = f"It had another {', '.join(changed)}, so the" if changed else "The"

@@ -10,6 +10,7 @@ from typing import Any
 from kexp.bench.replay import Recording
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run.kernel_block import check_names, parse_kernel
+from kexp.core import layout
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, suggest
 from kexp.core.experiment import Experiment, Hardware, Kernel, Method, Search
@@ -22,7 +23,7 @@ from kexp.hardware.choose import choose, parse_hardware
 from kexp.hardware.detect import visible_gpus
 from kexp.models.model import Model
 from kexp.search.strategies import BUDGETS
-from kexp.tables.loader import read_table
+from kexp.tables.loader import pick_table, read_table
 from kexp.tables.table import Rule, Table
 
 ROOT_KEYS = (
@@ -70,7 +71,7 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
         root.flag("dry_run"),
         root.section("tracking", ["enabled"]).flag("enabled", True),
         recording,
-        *(read_table(path) if (path := _path(root, key)) else None for key in ("incumbent", "warm_start")),
+        *(_table(path, experiment) if (path := _path(root, key)) else None for key in ("incumbent", "warm_start")),
     )
 
 
@@ -184,6 +185,14 @@ def _method(root: Fields) -> Method:
         timeout.number("run_s") or math.inf,
         root.section("compile", ["workers"]).integer("workers"),
     )
+
+
+def _table(path: Path, experiment: Experiment) -> Table:
+    """A file, a run folder, or a folder of several tables, of which one has this job's shape."""
+    if not path.is_dir() or (path / layout.TABLE).exists():
+        return read_table(path)
+    device = experiment.hardware.device_name or next((gpu.name for gpu in visible_gpus()), None)
+    return pick_table(path, {**experiment.shapes, "dtype": experiment.values.get("dtype", "bf16")}, device, None)
 
 
 def _path(root: Fields, key: str) -> Path | None:

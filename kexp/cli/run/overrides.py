@@ -26,6 +26,8 @@ def split_words(words: Iterable[str]) -> tuple[list[Path], list[str]]:
 def _experiment_files(path: Path) -> list[Path]:
     if not _exists(str(path)):
         raise InputError(f"'{path}' is neither a file nor a key=value")
+    if path.suffix == ".py":
+        raise InputError(f"{path} is Python. Give the YAML file that names it: kernel: {{source: {path.name}}}")
     if not path.is_dir():
         return [path]
     if not (files := sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)):
