@@ -1,4 +1,4 @@
-"""The compile pool on one core and on all: the same 96 random Mixtral TP4 configs, each time from an empty cache.
+"""The compile pool on one core and on all: the whole Mixtral TP4 space in random order, each time from an empty cache.
 
 Needs a GPU, to learn what the launches would compile.
 """
@@ -24,8 +24,6 @@ from kexp.core.processes import usable_cores
 from kexp.core.space import Space
 from kexp.hardware.choose import parse_hardware
 
-CONFIGS = 96
-
 
 def mixtral() -> Experiment:
     kernel = Kernel("fused_moe", "kexp.kernels.fused_moe", Point(dtype="bf16", routing="uniform"))
@@ -37,7 +35,8 @@ def mixtral() -> Experiment:
 async def compile_seconds(experiment: Experiment, cores: int) -> tuple[float, int]:
     scheduler = Scheduler(experiment, cores)
     configs = Problem(experiment.space, experiment.cases, experiment.context).shuffled(random.Random(0))
-    needs = [await scheduler.ask("discover", next(configs), experiment.cases) for _ in range(CONFIGS)]
+    await scheduler.wake_compilers()  # as a job does, while its worker starts
+    needs = [await scheduler.ask("discover", config, experiment.cases) for config in configs]
     builds = {build.key: build for need in needs for builds in need.values() for build in builds}
     started = time.monotonic()
     await asyncio.gather(*map(scheduler.compile, builds.values()))

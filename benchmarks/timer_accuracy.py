@@ -3,7 +3,10 @@
 CUPTI's time for a call runs from the start of its first kernel to the end of its last.
 """
 
+import json
+import tempfile
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -21,12 +24,14 @@ def cupti_times(timer: DeviceTimer, launch: Launch) -> tuple[float, float]:
     """The median span of a call, and the median sum of its kernels' own times."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         timer.sample([launch] * REPEATS)
-    kernels = [event for event in trace.events() if event.device_type is torch.autograd.DeviceType.CUDA]
-    kernels.sort(key=lambda event: event.time_range.start)
-    starts, ends = ([i for i, kernel in enumerate(kernels) if kernel.name == name] for name in (FIRST, LAST))
-    calls = [[kernel.time_range for kernel in kernels[a : b + 1]] for a, b in zip(starts, ends, strict=True)]
-    spans = [call[-1].end - call[0].start for call in calls]
-    return median(spans), median(sum(kernel.elapsed_us() for kernel in call) for call in calls)
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        trace.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"])
+    starts, ends = ([i for i, kernel in enumerate(kernels) if name in kernel["name"]] for name in (FIRST, LAST))
+    calls = [kernels[first : last + 1] for first, last in zip(starts, ends, strict=True)]
+    spans = [call[-1]["ts"] + call[-1]["dur"] - call[0]["ts"] for call in calls]
+    return median(spans), median(sum(kernel["dur"] for kernel in call) for call in calls)
 
 
 def main() -> None:

@@ -15,6 +15,9 @@ from kexp.kernels.common import banded_tile, cdiv
 
 PAIRS_AT_ONCE = 2048
 COLUMNS_AT_ONCE = 1024
+# An accumulator of twice a warp's registers spills whatever ptxas does, and it would spend ten seconds trying.
+HOPELESS_TILE = 2 * 256 * 32
+LIGHT_OPTIMISER = {} if torch.version.hip else {"ptx_options": "-O1"}
 
 
 class Groups(NamedTuple):
@@ -95,6 +98,7 @@ def expert_gemm(
         *(groups.block_m, block_n, block_k),
         num_warps=num_warps,
         num_stages=num_stages,
+        **(LIGHT_OPTIMISER if groups.block_m * block_n >= HOPELESS_TILE * num_warps else {}),
     )
     return out
 

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import pickle
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -32,13 +33,15 @@ LINES = {
 def drawing(run: Run, trials: pd.DataFrame) -> Iterator[Iterator[tuple[str, bytes]]]:
     """Each picture's name and PNG, drawn in other processes meanwhile. `trials` has the rows of results.csv."""
     with ProcessPoolExecutor(len(PLOTS), get_context("fork"), end_with, (os.getpid(), signal.SIGKILL)) as pool:
-        pending = {name: pool.submit(_png, name, run, trials) for name in PLOTS if run.results}
+        # Pickled now: the pool would do it from a thread, while the caller goes on using them.
+        subject = pickle.dumps((run, trials))
+        pending = {name: pool.submit(_png, name, subject) for name in PLOTS if run.results}
         yield ((name, png) for name, future in pending.items() if (png := future.result()))
 
 
-def _png(name: str, run: Run, trials: pd.DataFrame) -> bytes:
+def _png(name: str, subject: bytes) -> bytes:
     buffer = io.BytesIO()
-    if figure := PLOTS[name](run, trials):
+    if figure := PLOTS[name](*pickle.loads(subject)):
         figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()
 

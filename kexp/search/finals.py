@@ -11,7 +11,7 @@ from kexp.core.trial import Gain, Trial, Verdict
 
 CHALLENGERS = 4
 WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
-MIN_GAIN = 1.003  # where buffers happen to lie moves a time by about this much, in every round alike
+MIN_GAIN = 1.005  # the draws, and where buffers happen to lie, move a time by about this much in every round alike
 MAX_ROUNDS, MIN_ROUNDS = 10, 5
 RACE_US = 2e6  # slow kernels get fewer rounds
 # Student's t at 99%, two-sided, by degrees of freedom. So strict because the challenger is the luckiest of four.

@@ -21,6 +21,7 @@ OUT_OF_REGISTERS = ("insufficient registers", "register allocation failed", "too
 class Stage(Enum):
     SETUP = "setting up"  # the user's import, `inputs` and `reference`: no config is to blame
     COMPILE = "compiling"
+    DISCOVERY = "learning what to compile"
     RUN = "running"
 
 

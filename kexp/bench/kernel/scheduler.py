@@ -1,6 +1,7 @@
 """One job's traffic: every core compiles while the worker times what is ready, and a fault costs one config."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,6 +17,8 @@ from kexp.core.point import Case, Config, spell
 from kexp.core.trial import Phase, Status, Trial
 
 SETUP_LIMIT_S = 1800.0  # the user's import, inputs and reference, or Triton's whole autotuner: only a hang gets here
+MIN_DISCOVERY_S = 0.4
+DISCOVERY_SLACK = 3  # times what the last discovery took
 MAX_FAULTS_IN_A_ROW = 2  # one crash may be one case's own; after two, a config is not worth a new worker a case
 
 
@@ -23,7 +26,8 @@ class Scheduler:
     def __init__(self, experiment: Experiment, compilers: int, warn: Callable[[str], None] = print) -> None:
         assert experiment.kernel is not None
         method = experiment.method
-        limits_s = {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s, Stage.RUN: method.run_s}
+        limits_s = dict.fromkeys(Stage, method.run_s) | {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s}
+        self._limits_s = limits_s
         self._warn = warn
         self._discovers = not experiment.hardware.is_interpreter
         self._discovery_is_cleared = not self._discovers  # of spoiling `run`; one right answer clears it
@@ -89,8 +93,6 @@ class Scheduler:
         self, method: str, *arguments: object, trusted: bool = False, on_item: Callable[[Any], None] = lambda _: None
     ) -> Any:
         async with self._one_call:
-            if method == "discover" and not self._discovers:
-                return {}
             call = partial(self._worker.call, method, *arguments, on_item=on_item)
             first_death = None
             while True:
@@ -122,10 +124,18 @@ class Scheduler:
 
     async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
         """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""
-        try:
-            return await self._call("discover", config, cases, trusted=True), False
-        except Fault as fault:
-            return {}, fault.status is Status.CRASHED
+        async with self._one_call:
+            if not self._discovers:
+                return {}, False
+            started = time.monotonic()
+            try:
+                needs = await self._worker.call("discover", config, cases)
+            except Fault as fault:
+                return {}, fault.status is Status.CRASHED
+        # A config that hangs will wait out its limit in its trial, and need not do so here as well.
+        patience_s = max(MIN_DISCOVERY_S, DISCOVERY_SLACK * (time.monotonic() - started))
+        self._limits_s[Stage.DISCOVERY] = min(patience_s, self._limits_s[Stage.RUN])
+        return needs, False
 
     async def _prepare_while_idle(self, cases: Sequence[Case]) -> None:
         """The first compiles leave the GPU idle for a second: time enough for the references."""

@@ -70,7 +70,7 @@ class Station:
     def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
         draws = {case: self._workloads.get(case).draws[0] for case in cases}
         calls = {case: self._call(config, case, draw) for case, draw in draws.items()}
-        self._reporter.enter(Stage.RUN, config)
+        self._reporter.enter(Stage.DISCOVERY, config)
         with Discovery().open() as discovery:
             needs = {case: discovery.needs(call) for case, call in calls.items()}
         self._workloads.undo_changes()  # torch's own operations did run
