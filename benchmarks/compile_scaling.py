@@ -21,14 +21,14 @@ from kexp.core.experiment import Experiment, Kernel
 from kexp.core.point import Point
 from kexp.core.problem import Problem
 from kexp.core.processes import usable_cores
-from kexp.core.space import Space
+from kexp.core.space_yaml import parse_space
 from kexp.hardware.choose import parse_hardware
 
 
 def mixtral() -> Experiment:
     kernel = Kernel("fused_moe", "kexp.kernels.fused_moe", Point(dtype="bf16", routing="uniform"))
     hardware = parse_hardware(read_yaml(CONF / "hardware" / "h100.yaml"))
-    space = Space.parse(read_yaml(CONF / "space" / "fused_moe.yaml"))
+    space = parse_space(read_yaml(CONF / "space" / "fused_moe.yaml"))
     return Experiment(hardware, kernel, space, (Point(M=64),), shapes=Point(MIXTRAL_TP4, ep=1))
 
 

@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 
 
 def first_calls(table: str | None) -> None:
     import torch
-    from fla.modules.norm import l2norm
 
     import kexp
 
+    l2norm = import_module("fla.modules.norm.l2norm")
     if table:
         kexp.pin(l2norm.l2norm_fwd_kernel, table)
     rows = [torch.randn(131072, D, dtype=torch.bfloat16, device="cuda") for D in (64, 128, 256, 96)]

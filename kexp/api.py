@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from kexp.core.errors import InputError
 from kexp.core.point import spell
-from kexp.tables.loader import has_shape, is_for_device, pick_table, read_table
+from kexp.tables.loader import has_shape, is_for_device, pick_table, read_or_fall_back
 from kexp.tables.pinning import Pin
 from kexp.tables.steering import Steering
 from kexp.tables.table import Table
@@ -19,15 +19,15 @@ TritonKernel = TypeVar("TritonKernel")
 
 
 def load_table(path: str | os.PathLike[str], *, device: str | None = None, strict: bool = False, **shape: Any) -> Table:
-    """Read a kexp, vLLM or SGLang table. Given a folder, pick the one for this device and `shape`, such as `E=8`.
+    """Read a kexp, vLLM, SGLang or MLA table. Given a folder, pick the one for this device and `shape`, such as `E=8`.
 
     A table from another GPU or Triton version warns once, and so does a lookup that falls back to the default.
     With `strict`, each raises a LookupError. `device` is a GPU's name, where it is not this machine's.
     """
     path, triton = Path(path).expanduser(), _triton_version()
     device = device or _device_name(ask_driver=strict or path.is_dir())
-    table = pick_table(path, shape, device, triton) if path.is_dir() else read_table(path)
-    if shape and not has_shape(table, shape):
+    table = pick_table(path, shape, device, triton, strict) if path.is_dir() else read_or_fall_back(path, strict)
+    if shape and not path.is_dir() and not has_shape(table, shape):
         raise InputError(f"{path} was not tuned for {spell(shape)}")
     table.strict = strict
     tuned_on, tuned_with = table.provenance.get("device"), table.provenance.get("triton")

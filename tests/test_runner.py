@@ -11,7 +11,7 @@ from kexp.core.experiment import Experiment, Hardware, Search
 from kexp.core.journal import Journal
 from kexp.core.point import Point
 from kexp.core.roles import CaseFacts
-from kexp.core.space import Space
+from kexp.core.space_yaml import parse_space
 from kexp.core.standings import Standings
 from kexp.core.trial import Status, Timer, Trial
 from kexp.runner import Runner
@@ -47,7 +47,7 @@ class FakeBench:
 
 
 def tune(bench, sizes=(1,), in_use=None, seed_table=None, journal="trials.jsonl", **search):
-    space = Space.parse({"knobs": {"B": "0..19"}, "default": {"B": 0}})
+    space = parse_space({"knobs": {"B": "0..19"}, "default": {"B": 0}})
     experiment = Experiment(Hardware("test"), None, space, tuple(Point(M=M) for M in sizes), search=Search(**search))
     plan = Plan(experiment, bench, in_use, seed_table)
     with Journal(Path(journal), bench.timer) as record:

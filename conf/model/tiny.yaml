@@ -4,5 +4,6 @@ dtype: fp16
 hidden_size: 64
 heads: 4
 moe: {experts: 4, topk: 2, intermediate_size: 64}
+mla: {kv_lora_rank: 32, qk_rope_head_dim: 16}
 tp: 1
 ep: 1

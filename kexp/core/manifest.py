@@ -48,6 +48,8 @@ class Manifest:
     context: Point
     default: Config | None
     rows: tuple[Row, ...]
+    selector: str | None = None
+    """The knob that picks the space's branch."""
     gaps: Gaps | None = None
     finished: bool = False
     wall_s: float | None = None
@@ -61,7 +63,7 @@ class Manifest:
         content: dict[str, Any] = freeze(read_json(path))
         check_format(content.get("format"), FORMAT, path)
         try:
-            values = {field.name: content[field.name] for field in fields(cls)}
+            values = {field.name: content[field.name] for field in fields(cls) if field.name in content}
             values["timer"] = Timer(values["timer"])
             values["rows"] = tuple(Row(**row) for row in values["rows"])
             values["gaps"] = values["gaps"] and Gaps(**values["gaps"])

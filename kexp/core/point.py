@@ -42,6 +42,27 @@ def point(values: Mapping[str, Any]) -> Point:
     return Point({name: freeze(value) for name, value in values.items()})
 
 
+def flatten(values: Mapping[str, Any]) -> Point:
+    """`{"stage1": {"BLOCK": 4}}` as `{"stage1.BLOCK": 4}`."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        inner = flatten(value) if isinstance(value, Mapping) else None
+        flat |= {name: value} if inner is None else {f"{name}.{key}": item for key, item in inner.items()}
+    return Point(flat)
+
+
+def nest(values: Mapping[str, Any]) -> Point:
+    """The reverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        *groups, last = name.split(".")
+        place = nested
+        for group in groups:
+            place = place.setdefault(group, {})
+        place[last] = value
+    return point(nested)
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 

@@ -1,14 +1,15 @@
 """A search problem: a space, the cases that its configs serve, and the values that its constraints may name."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError
-from kexp.core.point import Case, Config
+from kexp.core.point import Case, Config, Point
 from kexp.core.space import Space
 
 LISTING_LIMIT = 200_000  # larger spaces are sampled and never listed
@@ -27,29 +28,28 @@ class Problem:
     def validate(self) -> None:
         """Refuse a constraint with an unknown name, and a space of which no config is left."""
         known = {*self.space.knobs, *self.context, *(axis for case in self.cases for axis in case)}
-        for constraint in self.space.constraints:
-            constraint.check_names(known)
+        for condition in self.conditions:
+            condition.check_names(known)
         if next(self.shuffled(random.Random(0)), None) is None:
-            rules = "; ".join(constraint.text for constraint in self.space.constraints)
+            rules = "; ".join(condition.text for condition in self.conditions)
             raise InputError(f"the space is empty: no config meets the constraints on any case ({rules})")
 
+    @property
+    def conditions(self) -> tuple[Constraint, ...]:
+        return self.space.constraints + self.space.hints
+
     def allows(self, config: Config, case: Case) -> bool:
+        """Whether the config is valid for the case, worth a trial or not."""
         if self.only is not None and case not in self.only.get(config, ()):
             return False
-        values = {**self.context, **case, **config}
-        return all(constraint.holds(values) for constraint in self.space.constraints)
+        return _hold(self.space.constraints, {**self.context, **case, **config})
 
     def cases_for(self, config: Config) -> list[Case]:
-        if self._case_free is None:
-            return [case for case in self.cases if self.allows(config, case)]
-        return list(self.cases) if self.is_usable(config) else []
+        """The cases on which the config is worth a trial."""
+        return list(self._cases_for(config))
 
     def is_usable(self, config: Config) -> bool:
-        """Whether at least one case can run this config."""
-        if self._case_free is None:
-            return any(self.allows(config, case) for case in self.cases)
-        values = {**self.context, **config}
-        return all(constraint.holds(values) for constraint in self._case_free)
+        return next(self._cases_for(config), None) is not None
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
         """Usable configs in random order, each once."""
@@ -67,10 +67,53 @@ class Problem:
                 misses = 0
                 yield config
 
+    def base_of(self, config: Config) -> Config:
+        """The config without its run-time knobs: what a strategy proposes, and what the budget counts."""
+        runtime = self.space.runtime
+        return Point({k: v for k, v in config.items() if k not in runtime}) if runtime else config
+
+    def variants(self, base: Config) -> list[Config]:
+        """The base with every combination of its run-time knobs."""
+        swept = {name: values for name, values in self.space.grid_of(base).items() if name in self.space.runtime}
+        if not swept:
+            return [base]
+        combinations = (dict(zip(swept, values, strict=True)) for values in product(*swept.values()))
+        return [self.space.narrow({**base, **combination}) for combination in combinations]
+
     @cached_property
-    def _case_free(self) -> tuple[Constraint, ...] | None:
-        """The constraints, if one evaluation of them answers for every case."""
+    def for_strategies(self) -> "Problem":
+        """The same problem over bases."""
+        if not self.space.runtime:
+            return self
+        return _OverBases(self.space.without_runtime(), self.cases, self.context, whole=self)
+
+    def _cases_for(self, config: Config) -> Iterator[Case]:
+        values = {**self.context, **config}
+        for_all, for_each = self._split_conditions
+        if _hold(for_all, values):
+            permitted = self.cases if self.only is None else [c for c in self.cases if c in self.only.get(config, ())]
+            yield from (case for case in permitted if not for_each or _hold(for_each, values | case))
+
+    @cached_property
+    def _split_conditions(self) -> tuple[list[Constraint], list[Constraint]]:
+        """Those that one evaluation answers for all cases, and the rest."""
         axes = {axis for case in self.cases for axis in case}
-        if self.only is not None or any(constraint.names & axes for constraint in self.space.constraints):
-            return None
-        return self.space.constraints
+        by_case = [condition for condition in self.conditions if condition.names & axes]
+        return [condition for condition in self.conditions if condition not in by_case], by_case
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OverBases(Problem):
+    whole: Problem
+
+    def _cases_for(self, config: Config) -> Iterator[Case]:
+        seen = set()
+        for variant in self.whole.variants(config):
+            for case in self.whole._cases_for(variant):
+                if case not in seen:
+                    seen.add(case)
+                    yield case
+
+
+def _hold(conditions: Sequence[Constraint], values: Mapping[str, Any]) -> bool:
+    return all(condition.holds(values) for condition in conditions)

@@ -1,12 +1,15 @@
 """The two roles that the runner joins: a strategy proposes configs, and a bench measures them."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
 from kexp.core.point import Case, Config, Point
 from kexp.core.space import Space
 from kexp.core.trial import Phase, Timer, Trial
+
+Progress = Callable[[str, float, float], None]
+"""Takes what is being done, how much of it is done, and how much there is."""
 
 
 class Strategy(Protocol):

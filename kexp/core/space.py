@@ -1,91 +1,121 @@
-"""A space: the knobs, their values and their constraints. Its points are numbered, so none need be listed."""
+"""A space: the knobs, their values and their constraints. Its points are numbered, so none need be listed.
+
+A knob in a group is named `group.knob`. A config holds such names flat; only a kernel and a table see them nested.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, suggest
-from kexp.core.fields import Fields, unquote
-from kexp.core.point import Config, Point, point
-from kexp.core.values import parse_values
+from kexp.core.point import Config, Point
+
+Grid = Mapping[str, Sequence[Any]]
+"""Every combination of these knobs' values."""
 
 
 @dataclass(frozen=True)
 class Space:
-    knobs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    grids: tuple[Grid, ...] = field(default_factory=lambda: ({},))
+    """One for each branch."""
     constraints: tuple[Constraint, ...] = ()
     default: Config | None = None
     points: tuple[Config, ...] | None = None
     """The only configs of a space that is a list, not a product: a recording's, or an autotuner's."""
-
-    @classmethod
-    def parse(cls, content: object) -> "Space":
-        fields = Fields(content, "space", ("name", "knobs", "constraints", "default"))
-        knobs = {
-            name: parse_values(spec, f"space.knobs.{name}") for name, spec in fields.section("knobs").values.items()
-        }
-        constraints = tuple(Constraint(str(text)) for text in fields.sequence("constraints"))
-        default = fields.get("default")
-        return cls(knobs, constraints, None if default is None else parse_config(default, "space.default"))
+    hints: tuple[Constraint, ...] = ()
+    """Conditions for being worth a trial. Unlike constraints, they bind neither an incumbent nor a lookup."""
+    runtime: tuple[str, ...] = ()
+    """Knobs that cost no compile."""
+    selector: str | None = None
+    """The knob that picks the branch."""
 
     @classmethod
     def listing(cls, configs: Iterable[Config]) -> "Space":
-        points = tuple(dict.fromkeys(configs))
+        return cls(points=tuple(dict.fromkeys(configs)))
+
+    @cached_property
+    def knobs(self) -> Grid:
+        """Every knob with all its values, whichever configs have it."""
+        grids = self.grids if self.points is None else [{k: [v] for k, v in config.items()} for config in self.points]
+        if len(grids) == 1:
+            return grids[0]
         knobs: dict[str, dict[Any, None]] = {}
-        for config in points:
-            for name, value in config.items():
-                knobs.setdefault(name, {})[value] = None
-        return cls({name: tuple(values) for name, values in knobs.items()}, points=points)
+        for grid in grids:
+            for name, values in grid.items():
+                knobs.setdefault(name, {}).update(dict.fromkeys(values))
+        return {name: tuple(values) for name, values in knobs.items()}
 
     @cached_property
     def size(self) -> int:
         """The number of points before any constraint."""
-        return math.prod(map(len, self.knobs.values())) if self.points is None else len(self.points)
+        return sum(map(_size, self.grids)) if self.points is None else len(self.points)
 
     def at(self, index: int) -> Config:
         if self.points is not None:
             return self.points[index]
+        for grid in self.grids:
+            if index < (size := _size(grid)):
+                break
+            index -= size
         values = []
-        for choices in reversed(list(self.knobs.values())):
+        for choices in reversed(list(grid.values())):
             index, place = divmod(index, len(choices))
             values.append(choices[place])
-        return Point(zip(self.knobs, reversed(values), strict=True))
+        return Point(zip(grid, reversed(values), strict=True))
 
     def __contains__(self, config: Config) -> bool:
         if self.points is not None:
             return config in self._point_set
-        return config.keys() == self.knobs.keys() and all(config[name] in self.knobs[name] for name in config)
+        grid = self.grid_of(config)
+        return config.keys() == grid.keys() and all(config[name] in grid[name] for name in config)
+
+    def grid_of(self, config: Mapping[str, Any]) -> Grid:
+        """The knobs that this config should have."""
+        if self.points is not None or self.selector is None:
+            return self.knobs
+        return next((grid for grid in self.grids if config.get(self.selector) in grid[self.selector]), self.knobs)
+
+    def narrow(self, config: Mapping[str, Any]) -> Config:
+        """Only the knobs, in their order. An engine's entry may hold more, such as a SPLIT_K that it ignores."""
+        return Point({name: config[name] for name in self.grid_of(config) if name in config})
+
+    def is_whole(self, config: Config) -> bool:
+        """Whether it sets every knob. Its values may lie outside the space: a default need not be worth a search."""
+        return config in self or config.keys() == self.grid_of(config).keys()
+
+    def complete(self, config: Config, where: str) -> Config:
+        """The config with its knobs in order, once it is seen to set every knob and nothing else."""
+        knobs = self.grid_of(config)
+        for name in config:
+            if name not in knobs:
+                raise InputError(f"{where} sets '{name}', which is not a knob. {suggest(name, knobs)}")
+        if not self.is_whole(config):
+            raise InputError(f"{where} must set every knob; it lacks {', '.join(k for k in knobs if k not in config)}")
+        return self.narrow(config)
+
+    def without_runtime(self) -> "Space":
+        grids = tuple({k: v for k, v in grid.items() if k not in self.runtime} for grid in self.grids)
+        return replace(self, grids=grids, runtime=())
+
+    def definition(self) -> dict[str, Any]:
+        """What makes two spaces the same, as JSON."""
+        spelt = [{k: str(v) if isinstance(v, range) else v for k, v in grid.items()} for grid in self.grids]
+        return {
+            "knobs": spelt,
+            "constraints": [constraint.text for constraint in self.constraints],
+            "hints": [hint.text for hint in self.hints],
+            "runtime": self.runtime,
+            "default": self.default,
+            "points": None if self.points is None else len(self.points),
+        }
 
     @cached_property
     def _point_set(self) -> frozenset[Config]:
         return frozenset(self.points or ())
 
-    def complete(self, config: Config, where: str) -> Config:
-        """The config with its knobs in order, once it is seen to set every knob and nothing else.
 
-        Its values may lie outside the space: a default need not be worth searching around.
-        """
-        for name in config:
-            if name not in self.knobs:
-                raise InputError(f"{where} sets '{name}', which is not a knob. {suggest(name, self.knobs)}")
-        if config not in self and (missing := [name for name in self.knobs if name not in config]):
-            raise InputError(f"{where} must set every knob; it lacks {', '.join(missing)}")
-        return Point({name: config[name] for name in self.knobs if name in config})
-
-    def definition(self) -> dict[str, Any]:
-        """What makes two spaces the same, as JSON."""
-        return {
-            "knobs": {
-                name: str(values) if isinstance(values, range) else values for name, values in self.knobs.items()
-            },
-            "constraints": [constraint.text for constraint in self.constraints],
-            "default": self.default,
-            "points": None if self.points is None else len(self.points),
-        }
-
-
-def parse_config(content: object, path: str) -> Config:
-    return point({name: unquote(value) for name, value in Fields(content, path).values.items()})
+def _size(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))

@@ -22,6 +22,10 @@ def cdiv(total: int, block: int) -> int:
     return -(-total // block)
 
 
+def next_pow2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
 @triton.jit
 def banded_tile(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor) -> tl.tuple:
     """The (row, column) of a tile in a 1-D grid that walks bands of `band` rows, down each column in turn.

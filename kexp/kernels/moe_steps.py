@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kexp.kernels.common import banded_tile, cdiv
+from kexp.kernels.common import banded_tile, cdiv, next_pow2
 
 PAIRS_AT_ONCE = 2048
 COLUMNS_AT_ONCE = 1024
@@ -35,7 +35,7 @@ def group_pairs(experts: Tensor, E: int, block_m: int) -> Groups:
     pairs = experts.numel()
     most_tiles = min(pairs, (pairs + E * (block_m - 1)) // block_m)
     plan = experts.new_empty(1 + most_tiles * (1 + block_m), dtype=torch.int32)
-    bins = max(32, 1 << (E - 1).bit_length())  # a histogram needs a bin for each lane of a warp
+    bins = max(32, next_pow2(E))  # a histogram needs a bin for each lane of a warp
     _group_pairs[(E,)](experts, plan, pairs, most_tiles, block_m, E, bins, PAIRS_AT_ONCE, num_warps=8)
     return Groups(plan, pairs, most_tiles, block_m)
 

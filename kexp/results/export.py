@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from kexp.core.errors import InputError, KexpError
 from kexp.core.files import write_text
-from kexp.core.point import spell
+from kexp.core.point import nest, spell
 from kexp.core.trial import Timer
 from kexp.results.run import Run
 from kexp.results.sheets import recording_csv
-from kexp.tables import moe
+from kexp.tables import mla, moe
 
 
 class File(NamedTuple):
@@ -77,6 +77,20 @@ def _moe(run: Run, engine: str) -> list[File]:
     return [File(path, moe.body(configs, engine, triton))]
 
 
+def _mla(run: Run) -> list[File]:
+    device, shapes = _device(run, "an engine"), run.provenance["shapes"]
+    if mla.KIND not in run.manifest.knobs or tuple(run.manifest.axes) != mla.AXES or "QH" not in shapes:
+        raise InputError(f"{run.folder} is no MLA run: it needs batch by kv_len, a {mla.KIND}, and a model with MLA")
+    times = {result.row: result.winner.time for result in run.results}
+    rows = {
+        (row.key["batch"], row.key["kv_len"]): (nest(config), times.get(row)) for row, config in run.entries.items()
+    }
+    settings = run.provenance["settings"]
+    cache_dtype = settings.get("cache_dtype") or settings.get("dtype")
+    name = mla.MlaName(shapes["QH"], shapes["KVH"], shapes["QKD"], shapes["VD"], cache_dtype, mla.device_word(device))
+    return [File(Path(name.filename()), mla.body(rows))]
+
+
 def _device(run: Run, engine: str) -> str:
     if run.manifest.timer is Timer.INTERPRETER:
         raise InputError(f"{run.folder} was timed in Triton's interpreter, and such times must not steer {engine}")
@@ -97,6 +111,11 @@ FORMATS = {
         lambda run: _moe(run, "sglang"),
         "To use it: SGLANG_MOE_CONFIG_DIR={folder} python -m sglang.launch_server --moe-runner-backend triton ...\n"
         "That folder replaces SGLang's packaged tables, so copy into it any others that the model needs.",
+    ),
+    "mla": Format(
+        _mla,
+        "To use it: pass table=kexp.load_table(FOLDER, QH=...) to kexp.kernels.mla_decode.decode.\n"
+        "The vLLM fork's reader ignores the split count: for it, tune with kernel.fixed_splits=4.",
     ),
     "csv": Format(_csv),
 }

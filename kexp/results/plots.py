@@ -95,6 +95,28 @@ def _knob_effects(run: Run, trials: pd.DataFrame) -> Figure | None:
     return figure
 
 
+def _winners(run: Run, _: pd.DataFrame) -> Figure | None:
+    """For cases on two axes: the gain as colour, and the winning branch in each cell."""
+    results = [result for result in run.results if not result.row.added]
+    if not results or len(axes := list(results[0].row.case)) != 2:
+        return None
+    down, across = (list(dict.fromkeys(result.row.case[axis] for result in results)) for axis in axes)
+    figure, (panel,) = _panels(run, 1, (2 + 1.5 * min(len(across), 10), 1.5 + 0.8 * min(len(down), 10)))
+    gains = np.full((len(down), len(across)), np.nan)
+    for result in results:
+        y, x = down.index(result.row.case[axes[0]]), across.index(result.row.case[axes[1]])
+        gains[y, x] = result.gain.ratio if result.gain else np.nan
+        lines = [result.winner.config.get(run.manifest.selector or ""), result.gain and f"{result.gain.ratio:.2f}x"]
+        panel.text(x, y, "\n".join(map(str, filter(None, lines))), ha="center", va="center")
+    most = np.nanmax([1.1, *gains.flat])
+    image = panel.imshow(gains, cmap="Wistia", vmin=1, vmax=most, aspect="auto")
+    figure.colorbar(image, label="gain over the incumbent")
+    panel.set_xticks(range(len(across)), list(map(str, across)))
+    panel.set_yticks(range(len(down)), list(map(str, down)))
+    panel.set(xlabel=axes[1], ylabel=axes[0])
+    return figure
+
+
 def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     across = min(count, PANELS_ACROSS)
     down = math.ceil(count / across)
@@ -103,4 +125,4 @@ def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, li
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
-PLOTS = {"time": _times, "knobs": _knob_effects}
+PLOTS = {"time": _times, "knobs": _knob_effects, "winners": _winners}

@@ -10,7 +10,7 @@ from kexp.core import layout
 from kexp.core.constraints import Constraint
 from kexp.core.journal import read_journal
 from kexp.core.manifest import Manifest, Row
-from kexp.core.point import Config, Point
+from kexp.core.point import Config, Point, nest
 from kexp.core.standings import Standing, Standings
 from kexp.core.trial import Gain, Phase, Timer, Trial
 from kexp.tables import native
@@ -122,10 +122,10 @@ class Run:
         table = Table(
             self.name,
             {axis: Rule(rule) for axis, rule in manifest.axes.items()},
-            [Entry(row.key, config) for row, config in self.entries.items()],
+            [Entry(row.key, nest(config)) for row, config in self.entries.items()],
             constraints=[Constraint(text) for text in manifest.constraints],
             context=manifest.context,
-            default=manifest.default if self._never_failed(manifest.default) else None,
+            default=nest(manifest.default or {}) if self._never_failed(manifest.default) else None,
             failures=self._failures(),
             provenance={**manifest.provenance, **state},
         )
@@ -136,7 +136,7 @@ class Run:
         """For each case, the table's configs that failed on it."""
         configs = dict.fromkeys(self.entries.values())
         failed = {row.key: list(filter(self.standings[row.case].has_failed, configs)) for row in self.manifest.rows}
-        return {key: configs for key, configs in failed.items() if configs}
+        return {key: list(map(nest, configs)) for key, configs in failed.items() if configs}
 
     def _never_failed(self, config: Config | None) -> bool:
         return config is not None and not any(standing.has_failed(config) for standing in self.standings.values())

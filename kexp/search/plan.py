@@ -6,7 +6,7 @@ from dataclasses import replace
 from kexp.core.errors import InputError, NoConfigError, suggest
 from kexp.core.experiment import Experiment
 from kexp.core.manifest import Row
-from kexp.core.point import Case, Config, Point
+from kexp.core.point import Case, Config, Point, flatten
 from kexp.core.problem import Problem
 from kexp.core.roles import Bench, CaseFacts
 from kexp.core.space import Space
@@ -22,7 +22,7 @@ class Plan:
         space, own = experiment.space, bench.own_space
         if borrows := own is not None and (not space.knobs or experiment.search.strategy == "autotune"):
             assert own is not None
-            space = replace(own, constraints=space.constraints, default=space.default)
+            space = replace(own, constraints=space.constraints, hints=space.hints, default=space.default)
         self.problem = Problem(space, experiment.cases, experiment.context, _limits(facts) if borrows else None)
         self.problem.validate()
         self.default = None if space.default is None else space.complete(space.default, "space.default")
@@ -38,48 +38,48 @@ class Plan:
         floor_us = self.experiment.hardware.floor_us(facts.flops, facts.bytes)
         return Row(case, key, self._incumbent(case, key, facts), floor_us)
 
+    def trials_for(self, base: Config) -> dict[Config, list[Case]]:
+        """Each config of this base, with the cases to time it on. No hint keeps an incumbent from its own case."""
+        wanted = {config: self.problem.cases_for(config) for config in self.problem.variants(base)}
+        for row in self.rows:
+            if row.incumbent is not None and self.problem.base_of(row.incumbent) == base:
+                cases = wanted.setdefault(row.incumbent, [])
+                cases += [] if row.case in cases else [row.case]
+        return wanted
+
     def _incumbent(self, case: Case, key: Point, facts: CaseFacts) -> Config | None:
-        knobs = self.problem.space.knobs
-        if not knobs:
+        space = self.problem.space
+        if not space.knobs:
             return Point()
-        own = None if facts.default is None else self._narrow(facts.default)
+        own = None if facts.default is None else space.narrow(facts.default)
         defaults = [own] if self.experiment.search.strategy == "autotune" else [self.default, own]
         default = next((config for config in defaults if config is not None), Point())
-        in_use = self._entry_in_use({**case, **key}, default)
-        choices = [config for config in (in_use, *defaults) if config is not None]
+        choices = [config for config in (self._entry_in_use({**case, **key}, default), *defaults) if config is not None]
         return next(
-            (config for config in choices if self._is_whole(config) and self.problem.allows(config, case)), None
+            (config for config in choices if space.is_whole(config) and self.problem.allows(config, case)), None
         )
 
     def _entry_in_use(self, values: Mapping[str, object], default: Config) -> Config | None:
         if self._in_use is None:
             return None
-        name, knobs = self._in_use.name, self.problem.space.knobs
+        name, space = self._in_use.name, self.problem.space
         if strange := [axis for axis in self._in_use.axes if axis not in values]:
             raise InputError(f"incumbent={name} is keyed by {', '.join(strange)}, and the cases by {', '.join(values)}")
         try:
-            entry = self._in_use.find({axis: values[axis] for axis in self._in_use.axes}).config
+            entry = flatten(self._in_use.find({axis: values[axis] for axis in self._in_use.axes}).config)
         except NoConfigError:
             return None
-        config = (
-            self._narrow(entry) if self._narrow(entry) in self.problem.space else self._narrow({**default, **entry})
-        )
-        if not entry.keys() & knobs.keys() or not self._is_whole(config):
-            raise InputError(f"incumbent={name} sets {', '.join(entry)}, and the knobs are {', '.join(knobs)}")
+        config = space.narrow(entry) if space.narrow(entry) in space else space.narrow({**default, **entry})
+        if not entry.keys() & space.knobs.keys() or not space.is_whole(config):
+            raise InputError(f"incumbent={name} sets {', '.join(entry)}, and the knobs are {', '.join(space.knobs)}")
         return config
 
     def _seeds(self, table: Table) -> list[Config]:
-        configs = dict.fromkeys(self._narrow(entry.config) for entry in table.entries)
-        if table.entries and not any(map(self._is_whole, configs)):
+        space = self.problem.space
+        configs = dict.fromkeys(space.narrow(flatten(entry.config)) for entry in table.entries)
+        if table.entries and not any(map(space.is_whole, configs)):
             raise InputError(f"warm_start={table.name} was tuned with other knobs than this space has")
-        return [config for config in configs if config in self.problem.space and self.problem.is_usable(config)]
-
-    def _narrow(self, config: Mapping[str, object]) -> Config:
-        """An engine's entry may hold more than knobs, such as a SPLIT_K that it ignores."""
-        return Point({name: config[name] for name in self.problem.space.knobs if name in config})
-
-    def _is_whole(self, config: Config) -> bool:
-        return config in self.problem.space or len(config) == len(self.problem.space.knobs)
+        return [config for config in configs if config in space and self.problem.is_usable(config)]
 
 
 def _limits(facts: Mapping[Case, CaseFacts]) -> dict[Config, set[Case]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
-from kexp.core.point import Case, Config, Point, is_number, point, spell
+from kexp.core.point import Case, Config, Point, flatten, is_number, point, spell
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
 OPTIONAL_AXIS = "dtypes"
@@ -80,7 +80,7 @@ class Table:
         failed = self._failed_near(asked)
 
         def suits(config: Config) -> bool:
-            values = {**self.context, **asked, **config}
+            values = {**self.context, **asked, **flatten(config)}
             return config not in failed and all(rule.holds(values) for rule in self.constraints) and accept(config)
 
         for entry in _nearest_first(self.entries, list(self.axes.items()), asked):

@@ -6,7 +6,7 @@ import pytest
 from kexp.core.errors import InputError
 from kexp.core.point import Point
 from kexp.core.problem import Problem
-from kexp.core.space import Space
+from kexp.core.space_yaml import parse_space
 from kexp.core.values import parse_values
 
 
@@ -29,18 +29,18 @@ def test_values(spec, values):
 @pytest.mark.parametrize("spec", [[], None, "pow2 5..7", "1..", ["1..2"], "1..5 step 0", [{"a": 1}]])
 def test_bad_values_name_their_key(spec):
     with pytest.raises(InputError, match=r"space\.knobs\.X"):
-        Space.parse({"knobs": {"X": spec}})
+        parse_space({"knobs": {"X": spec}})
 
 
 def test_a_constraint_decides_case_by_case():
-    space = Space.parse({"knobs": {"B": [1, 4, 8], "W": [1, 2]}, "constraints": ["B >= n", "B * W <= limit"]})
+    space = parse_space({"knobs": {"B": [1, 4, 8], "W": [1, 2]}, "constraints": ["B >= n", "B * W <= limit"]})
     problem = Problem(space, (Point(n=2), Point(n=8)), {"limit": 8})
     usable = {(config["B"], config["W"]): problem.cases_for(config) for config in problem.shuffled(random.Random(0))}
     assert usable == {(4, 1): [{"n": 2}], (4, 2): [{"n": 2}], (8, 1): [{"n": 2}, {"n": 8}]}
 
 
 def test_a_huge_space_is_sampled():
-    space = Space.parse({"knobs": dict.fromkeys("abcd", "1..1000"), "constraints": ["a < b"]})
+    space = parse_space({"knobs": dict.fromkeys("abcd", "1..1000"), "constraints": ["a < b"]})
     configs = list(islice(Problem(space, (Point(),)).shuffled(random.Random(0)), 50))
     assert space.size == 10**12
     assert len(set(configs)) == 50

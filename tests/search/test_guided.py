@@ -15,7 +15,7 @@ from kexp.search.guided import MAX_PENDING, Guided
 
 POWERS = (1, 2, 4, 8, 16, 32, 64, 128)
 CASES = tuple(Point(size=size) for size in (2, 8, 64))
-TILES = Problem(Space({"x": POWERS, "y": POWERS, "z": POWERS, "mode": ("a", "b", "c")}), CASES)
+TILES = Problem(Space(({"x": POWERS, "y": POWERS, "z": POWERS, "mode": ("a", "b", "c")},)), CASES)
 
 
 def bowl(config, case):
@@ -74,7 +74,7 @@ def test_climbs_from_an_incumbent_to_a_peak_that_nothing_else_hints_at():
 
 
 def test_serves_cases_that_allow_different_configs():
-    problem = Problem(Space(TILES.space.knobs, (Constraint("size <= x <= 2 * size"),)), CASES)
+    problem = Problem(Space(TILES.space.grids, (Constraint("size <= x <= 2 * size"),)), CASES)
     tried = search(problem, bowl, 80)
     for case in CASES:
         assert min(bowl(config, case) for config in tried if problem.allows(config, case)) <= 1.1
@@ -84,7 +84,7 @@ def test_homes_in_within_a_space_too_large_to_list():
     def clock(config, case):
         return 1 + abs(config["x"] - 300_000) / 1e5 + abs(config["y"] - 800_000) / 1e5
 
-    space = Space({"x": range(10**6), "y": range(10**6)}, (Constraint("x < y"),))
+    space = Space(({"x": range(10**6), "y": range(10**6)},), (Constraint("x < y"),))
     assert min(clock(config, None) for config in search(Problem(space, CASES[:1]), clock, 80)) < 1.05
 
 
@@ -92,7 +92,9 @@ ODD_KNOBS = {"n": (-1, 0, 0.5, None), "flag": (True, False), "shape": ((1, 2), (
 VARIANTS = [Point(kind="plain"), *(Point(kind="split", parts=parts, wide=wide) for parts in POWERS for wide in (0, 1))]
 
 
-@pytest.mark.parametrize("space", [Space(ODD_KNOBS), Space.listing(VARIANTS), Space()], ids=["odd", "variants", "none"])
+@pytest.mark.parametrize(
+    "space", [Space((ODD_KNOBS,)), Space.listing(VARIANTS), Space()], ids=["odd", "variants", "none"]
+)
 @pytest.mark.parametrize("time", [lambda config: len(str(config)), lambda _: 0.0, lambda _: None])
 def test_exhausts_a_small_space_whatever_the_results(space, time):
     tried = search(Problem(space, CASES), lambda config, _: time(config), 100, window=3)

@@ -22,7 +22,7 @@ from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
 from kexp.bench.kernel.workloads import Draw, Workloads
 from kexp.core.experiment import Experiment
-from kexp.core.point import Case, Config, point, spell
+from kexp.core.point import Case, Config, flatten, nest, point, spell
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
 from kexp.core.trial import Phase, Status, Trial
@@ -54,7 +54,7 @@ class Station:
         draws = self._workloads.get(case).draws
         facts = self._survey_target(self._target, case, draws[0]) if self._target else CaseFacts()
         if self._source.has("default") and not self._autotunes:
-            facts = replace(facts, default=point(self._bind("default", (), case)()))
+            facts = replace(facts, default=flatten(point(self._bind("default", (), case)())))
         if self._source.has("cost"):
             flops, moved = zip(*(self._bind("cost", draw.arguments, case)() for draw in draws), strict=True)
             facts = replace(facts, flops=fmean(flops), bytes=fmean(moved))
@@ -164,7 +164,7 @@ class Station:
     def _call(self, config: Config, case: Case, draw: Draw) -> Call:
         if self._target:
             return partial(self._target.run_with, config, self._bind("run", draw.arguments, case))
-        return self._source.bind("run", draw.arguments, {**self._workloads.offered, **case}, config)
+        return self._source.bind("run", draw.arguments, {**self._workloads.offered, **case}, nest(config))
 
     def _bind(self, function: str, arguments: Sequence[Any], case: Case) -> Callable[[], Any]:
         return self._source.bind(function, arguments, {**self._workloads.offered, **case}, {})

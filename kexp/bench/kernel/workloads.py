@@ -116,7 +116,11 @@ class Workloads:
 
     @cached_property
     def _shared(self) -> dict[str, Any]:
-        return {"shared": self._make("shared", {}, {}, "shared")} if self._source.has("shared") else {}
+        return (
+            {"shared": self._make("shared", {"cases": self._experiment.cases}, {}, "shared")}
+            if self._source.has("shared")
+            else {}
+        )
 
     def _build(self, case: Case) -> Workload:
         draws = [self._draw(case, number) for number in range(self._draws)]

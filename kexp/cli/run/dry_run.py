@@ -27,6 +27,8 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
     else:
         yield f"Space: {space.size:,} configs"
         yield from (f"  {name}: {_values(values)}" for name, values in space.knobs.items())
+        if space.runtime:
+            yield f"Swept at run time, outside the budget: {', '.join(space.runtime)}"
         yield from _pruning(Problem(space, experiment.cases, experiment.context))
     limit = experiment.search.max_configs
     yield f"Strategy: {experiment.search.strategy}" + (f", at most {limit:,} configs" if limit else "")
@@ -40,7 +42,7 @@ def _pruning(problem: Problem) -> Iterator[str]:
     def count(cause: str | None) -> str:
         return f"{causes[cause]:,}" if size <= SAMPLE else f"about {causes[cause] / SAMPLE * size:.3g}"
 
-    for constraint in problem.space.constraints:
+    for constraint in problem.conditions:
         yield f"Pruned: {count(constraint.text)} by {constraint.text}"
     yield f"Left: {count(None)} configs that at least one case can run"
 
@@ -50,7 +52,7 @@ def _removed_by(problem: Problem, config: Config) -> str | None:
     if problem.is_usable(config):
         return None
     left = [{**problem.context, **case, **config} for case in problem.cases]
-    for constraint in problem.space.constraints:
+    for constraint in problem.conditions:
         if not (left := [values for values in left if constraint.holds(values)]):
             return constraint.text
     return None

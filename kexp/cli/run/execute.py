@@ -68,7 +68,7 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
             manifest = _adopt(folder, _manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
             with Journal(folder / layout.JOURNAL, bench.timer) as journal:
                 run = Run(folder, manifest, journal.trials)
-                strategy = make_strategy(plan.problem, experiment.seed)
+                strategy = make_strategy(plan.problem.for_strategies, experiment.seed)
                 rows, gaps = Runner(plan, bench, strategy, journal, deadline, progress).run()
     except (KexpError, KeyboardInterrupt) as error:
         if run is None or not run.trials:
@@ -115,6 +115,7 @@ def _manifest(plan: Plan, bench: Bench) -> Manifest:
         context=point(experiment.context),
         default=plan.default,
         rows=tuple(plan.rows),
+        selector=space.selector,
     )
 
 

@@ -17,7 +17,8 @@ from kexp.core.experiment import Experiment, Hardware, Kernel, Method, Search
 from kexp.core.fields import Fields
 from kexp.core.point import Case, Point
 from kexp.core.problem import Problem
-from kexp.core.space import Space, parse_config
+from kexp.core.space import Space
+from kexp.core.space_yaml import parse_config, parse_space
 from kexp.core.values import parse_values
 from kexp.hardware.choose import choose, parse_hardware
 from kexp.hardware.detect import visible_gpus
@@ -97,7 +98,7 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         shipped = ", ".join(sorted(set(origin.groups.options("kernel")) - {"none"}))
         raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
     hardware = parse_hardware(root.get("hardware"))
-    space, cases = Space.parse(root.get("space")), _cases(root.section("cases"))
+    space, cases = parse_space(root.get("space")), _cases(root.section("cases"))
     between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
     experiment = Experiment(
         hardware,
@@ -165,9 +166,11 @@ def _search(root: Fields, space: Space, between_keys: bool) -> Search:
         raise InputError("strategy=list and strategy.configs, a list of configs, go together: give both or neither")
     if name == "grid" and budget.get("configs") is None and space.size > MAX_GRID:
         raise InputError(f"a grid of {space.size:,} configs is past the limit of {MAX_GRID:,}. Set budget.configs.")
+    bases = space.without_runtime()  # listed or not, run-time knobs are swept
+    configs = [Point({k: v for k, v in config.items() if k not in space.runtime}) for config in configs]
     return Search(
         name,
-        tuple(space.complete(config, "strategy.configs") if space.knobs else config for config in configs),
+        tuple(bases.complete(config, "strategy.configs") if space.knobs else config for config in configs),
         budget.integer("configs") or BUDGETS[name],
         budget.number("seconds"),
         between_keys,

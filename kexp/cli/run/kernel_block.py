@@ -40,7 +40,7 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
 
 def _setting(fields: Fields, name: str) -> Any:
     value, choices = unquote(fields.get(name)), fields.section("choices").sequence(name)
-    if choices and name == "dtype":
+    if choices and name.endswith("dtype"):
         value = short_name(value)
     if choices and value not in choices:
         raise fields.refuse(name, f"one of {', '.join(map(str, choices))}")
@@ -59,16 +59,18 @@ def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[s
         return
     takes = signatures.get("run", {"**"})
     for knob in () if kernel.target or "**" in takes else experiment.space.knobs:
-        if knob not in takes:
+        if knob.partition(".")[0] not in takes:
             raise InputError(f"space.knobs.{knob}: run() has no such parameter. {suggest(knob, takes)}")
     asked = {name for names in signatures.values() for name in names}
-    asked |= {name for constraint in experiment.space.constraints for name in constraint.names}
+    asked |= {
+        name for constraint in (*experiment.space.constraints, *experiment.space.hints) for name in constraint.names
+    }
     for group, names in (("cases", axes), ("kernel", kernel.settings)):
         if group == "cases" and "**" in signatures.get("inputs", ()):
             continue
         for name in (name for name in names if name not in asked):
             known = {*names, *(OWN_KEYS if group == "kernel" else ())} - {name} & {*asked, *OWN_KEYS}
-            unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw"}
+            unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw", "cases"}
             # A user's file may carry a label that no function reads, unless it looks like a slip.
             slip = len(name) > 3 and near_miss(name, known | unmet)
             if slip or f"{group}.{name}" in undeclared or kernel.source.startswith(SHIPPED):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kexp import runner
+from kexp.core import roles
 
 LINE_EVERY_S = 10.0
 
@@ -28,7 +28,7 @@ class _Forecast:
 
 
 @contextmanager
-def showing_progress(name: str, deadline: float) -> Iterator[runner.Progress]:
+def showing_progress(name: str, deadline: float) -> Iterator[roles.Progress]:
     forecast, console = _Forecast(deadline), Console(stderr=True)
     if not console.is_terminal:
         last_line = time.monotonic()

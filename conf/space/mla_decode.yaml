@@ -1,0 +1,50 @@
+# The incumbent depends on the case, so it is the kernel file's default().
+runtime: [stage1.NUM_KV_SPLITS]
+branches:
+  kernel_kind:
+    v2_tc:
+      knobs:
+        stage1:
+          BLOCK_N: [16, 32, 64, 128]
+          BLOCK_DIM: [128, 256, 512]
+          BLOCK_H: [16, 32, 64]
+          NUM_KV_SPLITS: &splits [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
+          num_warps: [4, 8]
+          # The page's number is loaded a step ahead of its keys, so it takes two stages to add a buffer of keys.
+          num_stages: [2, 5, 7]
+        stage2: &merge {num_warps: [4], num_stages: [2]}
+      hints:
+        - stage1.BLOCK_H <= max(16, next_pow2(QH // KVH))
+        - stage1.BLOCK_DIM <= max(128, next_pow2(VD))
+        # The result's tile must fit the registers, and the queries and the buffers of keys shared memory.
+        - stage1.BLOCK_H * min(stage1.BLOCK_DIM, VD) <= 128 * 32 * stage1.num_warps
+        - >
+          2 * (stage1.BLOCK_H * QKD + stage1.BLOCK_N * (QKD + (stage1.BLOCK_DIM if stage1.BLOCK_DIM < VD else 0))
+          * (stage1.num_stages // 2 + (stage1.BLOCK_H >= 64))) <= hardware.shared_memory
+        # Splitting the columns repeats the scores, which pays only where the GPU is short of work.
+        - stage1.BLOCK_DIM >= VD or batch * QH * kv_len <= 2 ** 22
+        # From half a program to three for each of some 132 multiprocessors; or as near as the case can come.
+        - >
+          stage1.NUM_KV_SPLITS == fixed_splits if fixed_splits else
+          (stage1.NUM_KV_SPLITS == 1 or stage1.NUM_KV_SPLITS * stage1.BLOCK_N <= kv_len
+          and batch * cdiv(QH, stage1.BLOCK_H) * cdiv(VD, stage1.BLOCK_DIM) * stage1.NUM_KV_SPLITS <= 400)
+          and (4 * stage1.NUM_KV_SPLITS * stage1.BLOCK_N > kv_len
+          or batch * cdiv(QH, stage1.BLOCK_H) * cdiv(VD, stage1.BLOCK_DIM) * stage1.NUM_KV_SPLITS > 66)
+    # The other kinds read the keys once a head, or cannot split a sequence. They can win only on little work.
+    v2:
+      knobs:
+        stage1: {BLOCK_N: [16, 32], NUM_KV_SPLITS: *splits, num_warps: [4, 8], num_stages: [2]}
+        stage2: *merge
+      hints:
+        - &little_work batch * QH * kv_len <= 2 ** 18
+        - >
+          stage1.NUM_KV_SPLITS == fixed_splits if fixed_splits else
+          stage1.NUM_KV_SPLITS == min(next_pow2(cdiv(512, batch * QH)), next_pow2(cdiv(kv_len, stage1.BLOCK_N)), 256)
+    v1_2stages_tc:
+      knobs: &v1
+        stage1: {BLOCK_N: [16, 32], num_warps: [4], num_stages: [2]}
+        stage2: {BLOCK_N: [64, 256], num_warps: [4], num_stages: [5]}
+      hints: [kv_len <= 4096]
+    v1_2stages:
+      knobs: *v1
+      hints: [*little_work]

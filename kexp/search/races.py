@@ -1,0 +1,105 @@
+"""What follows the search: the finals of each case, and races at sizes between the keys."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kexp.core.manifest import Gaps, Row
+from kexp.core.point import Case, Config
+from kexp.core.roles import Bench, Progress
+from kexp.core.standings import Standing, Standings
+from kexp.core.trial import Phase, Timer, Trial
+from kexp.search import between, finals
+from kexp.search.plan import Plan
+
+
+@dataclass(frozen=True)
+class Races:
+    plan: Plan
+    bench: Bench
+    standings: Standings
+    record: Callable[[Sequence[Trial]], None]
+    deadline: float
+    progress: Progress
+
+    def hold_finals(self) -> None:
+        for done, row in enumerate(self.plan.rows):
+            self.progress("finals", done, len(self.plan.rows))
+            standing = self.standings[row.case]
+            # When a finalist fails, the next best takes its place.
+            while not standing.lacks(row.incumbent) and (rivals := finals.finalists(standing, row.incumbent)):
+                if self._race(row, rivals, Phase.FINAL) or not any(map(standing.has_failed, rivals)):
+                    break
+
+    def fill_gaps(self) -> tuple[list[Row], Gaps | None]:
+        rows = {row.case: row for row in self.plan.rows}
+        gaps, losses = deque(between.find_gaps(rows)), dict[Case, float]()
+        while gaps and time.monotonic() < self.deadline:
+            self.progress("between the keys", len(losses), len(losses) + len(gaps))
+            gap = gaps.popleft()
+            row = self._row_between(gap)
+            if (loss := self._probe(row, [rows[case] for case in gap])) is None:
+                continue
+            if loss > between.TOLERATED_LOSS and len(rows) < 2 * len(self.plan.rows):
+                rows[row.case], loss = row, 0.0
+                gaps += gap.halves()
+            losses[row.case] = loss
+        if not losses:
+            return list(rows.values()), None
+        worst = max(losses, key=losses.__getitem__)
+        report = Gaps(len(losses), round(losses[worst], 4) if losses[worst] < math.inf else None, worst)
+        return sorted(rows.values(), key=lambda row: tuple(row.case.values())), report
+
+    def _row_between(self, gap: between.Gap) -> Row:
+        """Its incumbent takes part only if it is compiled already, like every other rival."""
+        row = self.plan.row(gap.middle, self.bench.survey(gap.middle))
+        base_of = self.plan.problem.base_of
+        compiled = {
+            base_of(config) for case in gap for config in self.standings[case].searched | self.standings[case].raced
+        }
+        is_compiled = row.incumbent is not None and base_of(row.incumbent) in compiled
+        return row._replace(added=True, incumbent=row.incumbent if is_compiled else None)
+
+    def _probe(self, row: Row, neighbours: Sequence[Row]) -> float | None:
+        """The loss at a size that has no entry; None if it could not be timed."""
+        problem, standing = self.plan.problem, self.standings[row.case]
+        winners = [self.standings[other.case].winner(other.incumbent) for other in neighbours]
+        served = [won.config for won in winners if won and problem.allows(won.config, row.case)]
+        others = [config for other in neighbours for config in between.runners_up(self.standings[other.case])]
+        entrants = [c for c in dict.fromkeys([row.incumbent, *served, *others]) if c and problem.allows(c, row.case)]
+        for phase in (Phase.PROBE, Phase.FINAL):  # a quick look, and proper finals for what may become a key
+            trials: list[Trial] = []
+            while not trials and (rivals := [config for config in entrants if not standing.has_failed(config)]):
+                if not (trials := self._race(row, rivals, phase)) and not any(map(standing.has_failed, rivals)):
+                    return None
+            if not trials or between.loss(trials, served) <= between.TOLERATED_LOSS:
+                break
+        return between.loss(trials, served) if trials else None
+
+    def _race(self, row: Row, rivals: Sequence[Config], phase: Phase) -> list[Trial]:
+        """The rivals' trials; none if one of them failed, or if the time is up."""
+        standing = self.standings[row.case]
+        if _was_run(standing, rivals, row.incumbent, phase):
+            return [standing.raced[config] for config in rivals]
+        round_us = self._launches_per_sample * sum(standing.searched[c].time for c in rivals if c in standing.searched)
+        rounds = between.ROUNDS if phase is Phase.PROBE else finals.rounds_for(round_us)
+        if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
+            return []
+        trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds, phase)]
+        self.record(finals.judge(trials, row.incumbent) if trials[0].ok else trials)
+        return trials if trials[0].ok else []
+
+    @property
+    def _launches_per_sample(self) -> int:
+        kernel = self.plan.experiment.kernel
+        return 0 if kernel is None or self.bench.timer is Timer.REPLAY else kernel.draws
+
+
+def _was_run(standing: Standing, rivals: Sequence[Config], incumbent: Config | None, phase: Phase) -> bool:
+    """Whether the journal holds this very race, or finals in the place of a probe."""
+    if not standing.decided or not (verdict := standing.decided.verdict):
+        return False
+    same = set(verdict.rivals) == set(rivals) and verdict.incumbent == incumbent
+    return same and standing.decided.phase in (phase, Phase.FINAL)

@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+import kexp
+from kexp.core.point import Point, point
+from kexp.kernels import mla_decode
+from kexp.kernels.common import torch_dtype
+from kexp.tables.table import Entry, Rule, Table
+
+OPTIONS = {"num_warps": 4, "num_stages": 2}
+KINDS = {
+    "v1_2stages": ({"BLOCK_N": 16}, {"BLOCK_N": 32}),
+    "v1_2stages_tc": ({"BLOCK_N": 32}, {"BLOCK_N": 16}),
+    "v2": ({"BLOCK_N": 16, "NUM_KV_SPLITS": 3}, {}),
+    "v2_tc": ({"BLOCK_N": 32, "BLOCK_DIM": 512, "NUM_KV_SPLITS": 3}, {}),
+}
+
+
+def config(kind, **changes):
+    first, second = KINDS[kind]
+    return {"kernel_kind": kind, "stage1": first | OPTIONS | changes, "stage2": second | OPTIONS}
+
+
+def problem(device, lengths, QH=3, KVH=1, QKD=48, VD=32, page_size=16, dtype="fp16", cache_dtype=None):
+    """Whatever lies past a sequence's end, in its last page or its block table, must never be used."""
+    torch.manual_seed(0)
+    width = -(-max(lengths) // page_size)
+    cache = torch.randn(len(lengths) * width, page_size, KVH, QKD, device=device)
+    block_table = torch.randperm(len(cache), device=device).view(len(lengths), width).int()
+    for pages, length in zip(block_table, lengths, strict=True):
+        cache[pages[(length - 1) // page_size], (length - 1) % page_size + 1 :] = torch.nan
+        pages[(length - 1) // page_size + 1 :] = 2**30
+    q = torch.randn(len(lengths), QH, QKD, device=device, dtype=torch_dtype(dtype))
+    return q, cache.to(torch_dtype(cache_dtype or dtype)), block_table, torch.tensor(lengths, device=device).int(), VD
+
+
+def assert_right(arguments, chosen, tolerance=3e-3):
+    result = mla_decode.run(*arguments, **chosen)
+    torch.testing.assert_close(result.float(), mla_decode.reference(*arguments), atol=tolerance, rtol=tolerance)
+
+
+def test_the_reference_and_the_baseline_are_torchs_attention(device):
+    cache = mla_decode.shared(device, [{"batch": 3, "kv_len": 20}], "fp16", 8, True, 2, 48)
+    q, _, block_table, lengths = arguments = mla_decode.inputs(cache, "fp16", 3, 20, True, 4)
+    assert sorted(lengths.tolist()) == [10, 20, 30]
+    for row, (pages, length) in enumerate(zip(block_table, lengths, strict=True)):
+        keys = cache[pages].flatten(0, 1)[:length].float().transpose(0, 1).repeat_interleave(2, 0)
+        expected = torch.nn.functional.scaled_dot_product_attention(q[row, :, None].float(), keys, keys[..., :32])[:, 0]
+        torch.testing.assert_close(mla_decode.reference(*arguments, 32)[row], expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(mla_decode.baseline(*arguments, 32)[row].float(), expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"lengths": [1, 5, 16, 70]},
+        {"lengths": [33], "QH": 1, "QKD": 576, "VD": 512, "page_size": 64},
+        {"lengths": [20, 3], "QH": 6, "KVH": 2, "QKD": 52, "VD": 40, "page_size": 5},
+        {"lengths": [18], "QH": 19, "QKD": 32, "page_size": 1},
+        {"lengths": [40], "cache_dtype": "fp8"},
+    ],
+    ids=str,
+)
+def test_matches_the_reference(device, kind, shape):
+    assert_right(problem(device, **shape), config(kind))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"NUM_KV_SPLITS": 1}, {"NUM_KV_SPLITS": 9}, {"NUM_KV_SPLITS": 70}, {"BLOCK_DIM": 16}], ids=str
+)
+def test_any_split_of_keys_and_columns_even_into_more_slices_than_keys(device, changes):
+    assert_right(problem(device, [2, 50], QH=2), config("v2_tc", **changes))
+
+
+def test_128_heads(device):
+    assert_right(problem(device, [40], QH=128), config("v2_tc", BLOCK_H=64, NUM_KV_SPLITS=1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cache_past_two_to_the_31_elements(device, kind):
+    q, small, block_table, lengths, VD = problem(device, [40], QH=1)
+    first = 2**31 // small[0].numel() + 1
+    cache = small.new_empty(first + len(small), *small.shape[1:])  # pages that are never touched take no host memory
+    cache[first:] = small
+    assert_right((q, cache, block_table + first, lengths, VD), config(kind))
+
+
+def table_of(*kinds):
+    entries = [Entry(Point(batch=1, kv_len=100 * n), point(config(kind))) for n, kind in enumerate(kinds)]
+    return Table("test", dict.fromkeys(["batch", "kv_len"], Rule.NEAREST), entries)
+
+
+def test_decode_dispatches_through_a_table_and_applies_both_scales(device):
+    q, cache, *paging, VD = problem(device, [7, 30], cache_dtype="fp8")
+    expected = mla_decode.reference(2 * q, cache.float() / 4, *paging, VD)
+    for mean_length in (None, 100):
+        options = {"value_dim": VD, "cache_scale": 0.25, "mean_length": mean_length, "table": table_of("v2", "v2_tc")}
+        result = mla_decode.decode(q, cache, *paging, scale=2 * 48**-0.5, **options)
+        torch.testing.assert_close(result.float(), expected, atol=2e-3, rtol=2e-3)
+    with pytest.raises(kexp.InputError, match="contiguous cache"):
+        mla_decode.decode(q, cache[:, ::2], *paging, scale=1.0, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cache_dtype", ["bf16", "fp8"])
+def test_deepseeks_shape_replays_in_a_cuda_graph_with_other_lengths(kind, cache_dtype):
+    q, cache, block_table, lengths, VD = problem("cuda", [1000, 65], 16, 1, 576, 512, 64, "bf16", cache_dtype)
+    mla_decode.decode(q, cache, block_table, lengths, scale=1.0, table=table_of(kind))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = mla_decode.decode(q, cache, block_table, lengths, scale=576**-0.5, table=table_of(kind))
+    lengths -= 64
+    graph.replay()
+    expected = mla_decode.reference(q, cache, block_table, lengths, VD)
+    torch.testing.assert_close(result.float(), expected, atol=2e-2, rtol=2e-2)
