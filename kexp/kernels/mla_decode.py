@@ -97,7 +97,7 @@ def baseline(q: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, VD:
     keys = cache[block_table].flatten(1, 2).to(q.dtype).transpose(1, 2)
     scores = q.unflatten(1, (cache.shape[2], -1)) @ keys.mT * q.shape[2] ** -0.5
     unseen = torch.arange(keys.shape[2], device=q.device) >= lengths[:, None, None, None]
-    return (scores.masked_fill_(unseen, -torch.inf).softmax(-1) @ keys[..., :VD]).flatten(1, 2)
+    return torch.matmul(scores.masked_fill_(unseen, -torch.inf).softmax(-1), keys[..., :VD]).flatten(1, 2)
 
 
 def run(

@@ -60,13 +60,13 @@ def _both_parts(rows: tl.tensor, real: tl.tensor, dtype: tl.constexpr, AT: tl.co
 
 
 @triton.jit
-def _scores(query: tl.tuple, keys: tl.tuple) -> tl.tensor:
-    """[heads, keys]"""
+def _scores(query: tl.tuple, keys: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """[heads, keys]. Scaled apart, the two products are not chained: see `attend_slice`."""
     if query[0].shape[0] == 1:
         latent = tl.sum(query[0].to(tl.float32) * keys[0].to(tl.float32), axis=1)
-        scores = (latent + tl.sum(query[1].to(tl.float32) * keys[1].to(tl.float32), axis=1))[None, :]
+        scores = (latent + tl.sum(query[1].to(tl.float32) * keys[1].to(tl.float32), axis=1))[None, :] * scale
     else:
-        scores = tl.dot(query[0], tl.trans(keys[0]), tl.dot(query[1], tl.trans(keys[1])))
+        scores = tl.dot(query[0], tl.trans(keys[0])) * scale + tl.dot(query[1], tl.trans(keys[1])) * scale
     return scores
 
 
@@ -123,7 +123,9 @@ def attend_slice(
         slots, seen = _slots(block_table + sequence * max_pages, first, end, AT, BLOCK_N)
         rows = cache + (slots * AT.kv_heads + kv_head) * KEY_DIM
         keys = _both_parts(rows, seen, q.dtype.element_ty, AT)
-        scores = _scores(query, keys) * score_scale
+        scores = _scores(query, keys, score_scale)
+        # The branch also hides from Triton that one product feeds another. It would then give each warp its own rows,
+        # and with eight warps on 64 heads, compute every score twice.
         if first + BLOCK_N > end:
             scores = tl.where(seen[None, :], scores, float("-inf"))
         if AT.value_block == BLOCK_DIM:  # the values are the keys' first columns, which are here already
@@ -193,7 +195,7 @@ def write_scores(
         slots, seen = _slots(block_table + sequence * max_pages, first, length, AT, BLOCK_N)
         keys = _both_parts(cache + (slots * AT.kv_heads + kv_head) * KEY_DIM, seen, q.dtype.element_ty, AT)
         rows = scores + (sequence * AT.heads + heads) * max_pages * AT.page_size + first
-        tile = _scores(query, keys) * score_scale
+        tile = _scores(query, keys, score_scale)
         tl.store(rows[:, None] + tl.arange(0, BLOCK_N)[None, :], tile, real[:, None] & seen[None, :])
 
 

@@ -16,7 +16,7 @@ AXES = ("batch", "kv_len")
 DEFAULT_FILE = "QH=16_KVH=1_QKD=576_VD=512_default.json"
 _OPTIONS = ("num_stages", "num_warps")
 _V1 = {"stage1": ("BLOCK_N", *_OPTIONS), "stage2": ("BLOCK_N", *_OPTIONS)}
-REQUIRED = {
+REQUIRED: dict[str, Mapping[str, tuple[str, ...]]] = {
     "v1_2stages": _V1,
     "v1_2stages_tc": _V1,
     "v2": {"stage1": ("BLOCK_N", *_OPTIONS), "stage2": _OPTIONS},
