@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.core.errors import InputError
-from kexp.core.fields import unquote
+from kexp.core.fields import unquote, whole
 from kexp.core.files import read_text
 from kexp.core.point import Case, Config, Point, freeze, is_number, spell
 from kexp.core.roles import CaseFacts
@@ -90,7 +90,7 @@ def _cell(text: str) -> Any:
         return freeze(json.loads(text))
     if text.startswith("'"):  # how a spreadsheet is told that a cell is text
         return text[1:]
-    return WORDS.get(text.lower(), unquote(text))
+    return WORDS.get(text.lower(), whole(text))
 
 
 def _time(text: str, delimiter: str) -> float:

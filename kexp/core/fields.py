@@ -91,3 +91,9 @@ def unquote(value: Any) -> Any:
                 continue
             return number if kind is int or math.isfinite(number) else value
     return value
+
+
+def whole(value: Any) -> Any:
+    """As `unquote`, with 12.0 as 12: spreadsheets and some JSON writers add the point, and Triton refuses it."""
+    value = unquote(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from kexp.core.point import is_number, spell
 from kexp.core.processes import end_with
@@ -66,7 +67,9 @@ def _times(run: Run, _: pd.DataFrame) -> Figure | None:
             panel.set_xscale("log", base=2)
             panel.xaxis.set_major_formatter("{x:g}")
         panel.set(title=title, xlabel=axis, ylabel=f"{run.manifest.timer} time (µs)", yscale="log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("")
         panel.grid(alpha=0.3, which="both")
     panels[0].legend()
     return figure

@@ -33,6 +33,7 @@ from kexp.results.summary import summarise
 RUN_TAG = "kexp.run"
 STATE_TAG = "kexp.state"  # set last, so that a logging that was cut short is done again
 PARENT_TAG = "mlflow.parentRunId"
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI shows its pages for GenAI
 TRIALS = "trials.json"
 # What `log_table` would set, after three more trips to the store. It makes the UI show the file as a table.
 TABLE_TAG = {"mlflow.loggedArtifacts": json.dumps([{"path": TRIALS, "type": "table"}])}
@@ -93,7 +94,7 @@ class Records:
         found = self._client.get_experiment_by_name(self._store.experiment)
         if found is None:
             artifacts = self._store.file and (self._store.file.parent / "mlartifacts").as_uri()
-            return str(self._client.create_experiment(self._store.experiment, artifacts))
+            return str(self._client.create_experiment(self._store.experiment, artifacts, EXPERIMENT_TAGS))
         if found.lifecycle_stage == "deleted":
             self._client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
@@ -136,7 +137,7 @@ class Records:
             result = results.get(row.case)
             params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
             self._log_batch(child, _metrics(run, result), params, {})
-            self._client.log_text(child, own.to_json(orient="split", index=False), TRIALS)
+            self._client.log_text(child, _for_the_ui(own).to_json(orient="split", index=False), TRIALS)
             self._client.set_terminated(child, "FINISHED" if result else "FAILED")
 
     def _tagged(self, tag: str, value: str) -> Iterable[Any]:
@@ -173,8 +174,17 @@ def _create(file: Path) -> None:
 
 
 def _title(run: Run) -> str:
-    """The run list shows little but names, so the name says what was timed, and where."""
-    return f"{run.name} ({run.provenance['device'] if run.manifest.timer is Timer.GPU else run.manifest.timer})"
+    """The run list shows little but the start of each name, so the model and its sharding come first."""
+    kernel = run.provenance["kernel"]
+    name = f"{run.name.removeprefix(f'{kernel}-')} {kernel}" if run.name.startswith(f"{kernel}-") else run.name
+    return f"{name} ({run.provenance['device'] if run.manifest.timer is Timer.GPU else run.manifest.timer})"
+
+
+def _for_the_ui(trials: pd.DataFrame) -> pd.DataFrame:
+    """The UI shows empty cells under a name with a dot."""
+    short = [name.partition(".")[2] or name for name in trials]
+    names = short if len(set(short)) == len(short) else list(trials)
+    return trials.set_axis([name.replace(".", "_") for name in names], axis=1)
 
 
 def _metrics(run: Run, result: Result | None) -> dict[str, float]:

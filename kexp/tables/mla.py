@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError, suggest
-from kexp.core.fields import unquote
+from kexp.core.fields import whole
 from kexp.core.point import Config, Point, point
 from kexp.tables.table import Entry, Rule, Table
 
@@ -91,7 +91,7 @@ def checked_config(entry: Mapping[str, Any], where: str) -> Config:
     config: dict[str, Any] = {KIND: kind}
     for stage, knobs in REQUIRED[kind].items():
         given = stages.get(stage) if isinstance(stages, Mapping) else None
-        config[stage] = {knob: unquote(value) for knob, value in given.items()} if isinstance(given, Mapping) else {}
+        config[stage] = {knob: whole(value) for knob, value in given.items()} if isinstance(given, Mapping) else {}
         if missing := [knob for knob in knobs if type(config[stage].get(knob)) is not int]:
             raise InputError(f"{where} lacks a whole number for {', '.join(f'{stage}.{knob}' for knob in missing)}")
     return point(config)
@@ -107,6 +107,6 @@ def _entries(content: Mapping[str, Any], path: Path) -> Iterator[tuple[Point, Ma
 
 def _level(content: Mapping[str, Any], path: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
     for key, value in content.items():
-        if not isinstance(number := unquote(key), int) or not isinstance(value, dict):
+        if not isinstance(number := whole(key), int) or not isinstance(value, dict):
             raise InputError(f"{path}: the key '{key}' must be a batch size or a length, and hold an object")
         yield number, value

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError
-from kexp.core.fields import unquote
+from kexp.core.fields import whole
 from kexp.core.point import Config, Point, point
 from kexp.tables.table import Entry, Rule, Table
 
@@ -83,12 +83,12 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
     for key, config in content.items():
         if key == "triton_version":
             continue
-        if not isinstance(M := unquote(key), int):
+        if not isinstance(M := whole(key), int):
             raise InputError(f"{path} is no table that kexp reads: its key '{key}' is not a batch size")
         if not isinstance(config, dict) or not all(knob in config for knob in REQUIRED_KNOBS):
             found = ", ".join(config) if isinstance(config, dict) else repr(config)
             raise InputError(f"{path}: entry {key} must hold {', '.join(REQUIRED_KNOBS)}; it holds {found}")
-        entries[M] = Entry(Point(M=M), point({knob: unquote(value) for knob, value in config.items()}))
+        entries[M] = Entry(Point(M=M), point({knob: whole(value) for knob, value in config.items()}))
     if not entries:
         raise InputError(f"{path} has no entries")
     return Table(str(path), {"M": Rule.FIRST_NEAREST}, list(entries.values()), provenance=_provenance(content, path))

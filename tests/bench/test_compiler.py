@@ -32,6 +32,13 @@ KERNELS = {
         "kernel.default(256, 8)",
         4,
     ),
+    "mla_decode": (
+        "kernel.inputs(kernel.shared('cpu', [dict(batch=2, kv_len=256)], {dtype!r}, 64, False, 1, 576), "
+        "{dtype!r}, 2, M, False, 64)",
+        "dict(VD=512, kernel_kind='v2_tc', stage2=dict(num_warps=4, num_stages=2), "
+        "stage1=dict(BLOCK_N=32, BLOCK_H=64, NUM_KV_SPLITS=2 + M % 3, num_warps=8, num_stages=2))",
+        2,
+    ),
 }
 
 

@@ -47,9 +47,13 @@ def test_a_csv_export_is_a_recording_again(cli):
 
 def test_a_spreadsheets_copy_reads_the_same():
     Path("small.csv").write_text(SMALL)
-    resaved = "Timings\r\n" + SMALL.replace(",", ";").replace("2.5", "2,5").replace("\n", "\r\n") + ";;;;\r\n"
+    resaved = (
+        "Timings\r\n"
+        + SMALL.replace(",", ";").replace("2.5", "2,5").replace(";8;", ";8.0;").replace("\n", "\r\n")
+        + ";;;;\r\n"
+    )
     Path("resaved.csv").write_text(resaved, encoding="utf-8-sig", newline="")
-    assert Recording(Path("resaved.csv")).trials == Recording(Path("small.csv")).trials
+    assert repr(Recording(Path("resaved.csv")).trials) == repr(Recording(Path("small.csv")).trials)
 
 
 @pytest.mark.parametrize(

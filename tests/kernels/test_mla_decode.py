@@ -102,6 +102,13 @@ def test_decode_dispatches_through_a_table_and_applies_both_scales(device):
         mla_decode.decode(q, cache[:, ::2], *paging, scale=1.0, **options)
 
 
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+def test_decode_needs_no_table_of_ones_own(device):
+    *tensors, VD = arguments = problem(device, [9], QH=2)
+    result = mla_decode.decode(*tensors, scale=48**-0.5, value_dim=VD)
+    torch.testing.assert_close(result.float(), mla_decode.reference(*arguments), atol=3e-3, rtol=3e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cache_dtype", ["bf16", "fp8"])

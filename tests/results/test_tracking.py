@@ -31,7 +31,7 @@ def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resum
     assert len(children) == 18
     assert times == {entry["case"]["M"]: entry["time_us"] for entry in table("run")["entries"]}
     trials = client.load_table(parent.info.experiment_id, "trials.json", [children[0].info.run_id])
-    assert list(trials["case.M"]) == [int(children[0].data.params["M"])] * 20
+    assert list(trials["M"]) == [int(children[0].data.params["M"])] * 20
 
 
 def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later():
