@@ -35,11 +35,11 @@ def mixtral() -> Experiment:
 async def compile_seconds(experiment: Experiment, cores: int) -> tuple[float, int]:
     scheduler = Scheduler(experiment, cores)
     configs = Problem(experiment.space, experiment.cases, experiment.context).shuffled(random.Random(0))
-    await scheduler.wake_compilers()  # as a job does, while its worker starts
+    await scheduler.pool.wake()  # as a job does, while its worker starts
     needs = [await scheduler.ask("discover", config, experiment.cases) for config in configs]
     builds = {build.key: build for need in needs for builds in need.values() for build in builds}
     started = time.monotonic()
-    await asyncio.gather(*map(scheduler.compile, builds.values()))
+    await asyncio.gather(*map(scheduler.pool.compile, builds.values()))
     seconds = time.monotonic() - started
     scheduler.close()
     return seconds, len(builds)

@@ -47,7 +47,9 @@ def pick_table(
     fitting = [table for table in tables if has_shape(table, shape)]
     is_tuned_here = any(is_for_device(table, device) for table in fitting)
     if not is_tuned_here and (default := folder / mla.DEFAULT_FILE).exists() and ("QH" in shape or not tables):
-        return _fallback(default, f"{folder} has no table for {spell(shape)} on {device or 'this machine'}", strict)
+        return _fallback(
+            default, f"{folder} has no table for {spell(shape) or 'any shape'} on {device or 'this machine'}", strict
+        )
     if not tables:
         raise InputError(f"{folder} holds no table")
     if not fitting:

@@ -88,7 +88,7 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
         if not isinstance(config, dict) or not all(knob in config for knob in REQUIRED_KNOBS):
             found = ", ".join(config) if isinstance(config, dict) else repr(config)
             raise InputError(f"{path}: entry {key} must hold {', '.join(REQUIRED_KNOBS)}; it holds {found}")
-        entries[M] = Entry(Point(M=M), point({knob: whole(value) for knob, value in config.items()}))
+        entries[M] = Entry(Point(M=M), point(config | {knob: whole(config[knob]) for knob in KNOBS if knob in config}))
     if not entries:
         raise InputError(f"{path} has no entries")
     return Table(str(path), {"M": Rule.FIRST_NEAREST}, list(entries.values()), provenance=_provenance(content, path))

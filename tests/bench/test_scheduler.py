@@ -1,4 +1,4 @@
-"""The compile pool, which only a GPU job uses, with stand-ins for Triton at both ends."""
+"""The compile traffic, which only a GPU job uses, with stand-ins for Triton at both ends."""
 
 import asyncio
 import faulthandler
@@ -63,18 +63,18 @@ class Compiler:
 
 def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypatch):
     monkeypatch.setattr(scheduler, "Station", Station)
-    monkeypatch.setattr(scheduler, "Compiler", Compiler)
+    monkeypatch.setattr("kexp.bench.kernel.pool.Compiler", Compiler)
     experiment = Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES, method=Method(compile_s=2))
     deserved = {"dies": "compile_error", "hangs": "timeout", "raises": "compile_error", "faults_on_garbage": "ok"}
     deserved["good"], trials = "ok", []
 
     async def job():
-        pool = scheduler.Scheduler(experiment, 2)
+        traffic = scheduler.Scheduler(experiment, 2)
         try:
-            await pool.wake_compilers()
-            await asyncio.gather(*(pool.try_config(Point(mode=mode), CASES, trials.append) for mode in deserved))
+            await traffic.pool.wake()
+            await asyncio.gather(*(traffic.try_config(Point(mode=mode), CASES, trials.append) for mode in deserved))
         finally:
-            pool.close()
+            traffic.close()
 
     asyncio.run(job())
     assert len(trials) == 10
@@ -103,12 +103,12 @@ def test_a_kernel_that_discovery_spoils_is_tuned_without_it(monkeypatch):
     trials, warnings = [], []
 
     async def job():
-        pool = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1, warnings.append)
+        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1, warnings.append)
         try:
             for mode in "ab":
-                await pool.try_config(Point(mode=mode), CASES, trials.append)
+                await traffic.try_config(Point(mode=mode), CASES, trials.append)
         finally:
-            pool.close()
+            traffic.close()
 
     asyncio.run(job())
     assert [trial.status for trial in trials] == ["ok"] * 4

@@ -30,6 +30,10 @@ class Child:
         self._mid_call = False
         self._has_answered = False
 
+    @property
+    def pid(self) -> int | None:
+        return self._process[0] if self._process else None
+
     async def call(self, method: str, *arguments: object, on_item: Callable[[Any], None] = lambda _: None) -> Any:
         if self._mid_call:
             await self._abandon_call()

@@ -1,15 +1,17 @@
 """One job's traffic: every core compiles while the worker times what is ready, and a fault costs one config."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from kexp.bench.kernel.child import Child
-from kexp.bench.kernel.compiler import Build, Compiler
+from kexp.bench.kernel.compiler import Build
 from kexp.bench.kernel.faults import Fault, Stage
+from kexp.bench.kernel.pool import CompilePool
 from kexp.bench.kernel.station import Station
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment
@@ -32,11 +34,8 @@ class Scheduler:
         self._discovers = not experiment.hardware.is_interpreter
         self._discovery_is_cleared = not self._discovers  # of spoiling `run`; one right answer clears it
         self._worker = Child(partial(Station, experiment), limits_s)
-        self._compilers = [Child(partial(Compiler, experiment.kernel), limits_s) for _ in range(compilers)]
-        self._idle_compilers: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
-        for compiler in self._compilers:
-            self._idle_compilers.put_nowait(compiler)
-        self._builds: dict[str, asyncio.Task[Fault | None]] = {}
+        self.pool = CompilePool(experiment.kernel, compilers, limits_s)
+        self._last_discovery: tuple[int | None, float] = None, 0.0  # in which process, and how long it took
         self._prepared: set[Case] = set()
         self._one_preparation = asyncio.Lock()
         # With configs queued at a lock of their own, discovery, which compilers wait for, is always next in line.
@@ -50,19 +49,9 @@ class Scheduler:
         except Fault as fault:
             raise _setup_failed(fault) from None
 
-    async def wake_compilers(self) -> None:
-        """Fork them and load the kernel file now, while the worker is opening the device."""
-
-        async def wake() -> None:
-            async with self._compiler() as compiler:
-                with suppress(Fault, KexpError):  # the worker reports whatever is wrong with the file
-                    await compiler.call("wake")
-
-        await asyncio.gather(*(wake() for _ in self._compilers))
-
     async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> None:
         needs, has_died = await self._discover(config, cases)
-        builds = {case: [self.compile(build) for build in needs.get(case, ())] for case in cases}
+        builds = {case: [self.pool.compile(build) for build in needs.get(case, ())] for case in cases}
         await self._prepare_while_idle(cases)
         faults = {case: next(filter(None, await asyncio.gather(*builds[case])), None) for case in cases}
         for case, fault in faults.items():
@@ -78,15 +67,8 @@ class Scheduler:
             return [_blame(fault, configs[0] if fault.config is None else fault.config, case)]
         return trials
 
-    def drop_builds(self) -> None:
-        for build in self._builds.values():
-            build.cancel()
-        self._builds.clear()
-        for compiler in self._compilers:
-            compiler.kill()
-
     def close(self) -> None:
-        self.drop_builds()
+        self.pool.clear()
         self._worker.kill()
 
     async def _call(
@@ -127,15 +109,19 @@ class Scheduler:
         async with self._one_call:
             if not self._discovers:
                 return {}, False
-            started = time.monotonic()
+            self._limits_s[Stage.DISCOVERY], started = self._discovery_limit_s(), time.monotonic()
             try:
                 needs = await self._worker.call("discover", config, cases)
             except Fault as fault:
                 return {}, fault.status is Status.CRASHED
-        # A config that hangs will wait out its limit in its trial, and need not do so here as well.
-        patience_s = max(MIN_DISCOVERY_S, DISCOVERY_SLACK * (time.monotonic() - started))
-        self._limits_s[Stage.DISCOVERY] = min(patience_s, self._limits_s[Stage.RUN])
-        return needs, False
+            self._last_discovery = self._worker.pid, time.monotonic() - started
+            return needs, False
+
+    def _discovery_limit_s(self) -> float:
+        """A config that hangs waits out its limit in its trial, and need not here too. A first call may be slow."""
+        pid, seconds = self._last_discovery
+        is_warm = pid is not None and pid == self._worker.pid
+        return min(self._limits_s[Stage.RUN], max(MIN_DISCOVERY_S, DISCOVERY_SLACK * seconds) if is_warm else math.inf)
 
     async def _prepare_while_idle(self, cases: Sequence[Case]) -> None:
         """The first compiles leave the GPU idle for a second: time enough for the references."""
@@ -158,31 +144,11 @@ class Scheduler:
             try:
                 await self._call("measure", config, left, trusted=trusted, on_item=take)
             except Fault as fault:
-                take(_blame(fault, config, left[0]))
+                for case in left[:1]:  # none, if it struck after the last trial
+                    take(_blame(fault, config, case))
         for case in left:
             last = streak[-1]
             emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
-
-    def compile(self, build: Build) -> asyncio.Task[Fault | None]:
-        if build.key not in self._builds:
-            self._builds[build.key] = asyncio.create_task(self._build(build))
-        return self._builds[build.key]
-
-    async def _build(self, build: Build) -> Fault | None:
-        async with self._compiler() as compiler:
-            try:
-                await compiler.call("build", build.recipe)
-            except Fault as fault:
-                return None if fault.stage is Stage.SETUP else fault
-        return None
-
-    @asynccontextmanager
-    async def _compiler(self) -> AsyncIterator[Child]:
-        compiler = await self._idle_compilers.get()
-        try:
-            yield compiler
-        finally:
-            self._idle_compilers.put_nowait(compiler)
 
 
 def _blame(fault: Fault, config: Config, case: Case) -> Trial:

@@ -92,11 +92,11 @@ class _Job:
                 case "ask", *arguments:
                     self._spawn(self._reply(scheduler.ask(*arguments)))
                     if not awake:
-                        self._spawn(scheduler.wake_compilers())
+                        self._spawn(scheduler.pool.wake())
                     awake = True
                 case ("cancel",):
                     await self._cancel()
-                    scheduler.drop_builds()
+                    scheduler.pool.clear()
                     self._send("reply", None)
                 case ("close",):
                     await self._cancel()

@@ -1,0 +1,60 @@
+"""The compile pool: one process a core, and each kernel compiled once however many configs need it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from kexp.bench.kernel.child import Child
+from kexp.bench.kernel.compiler import Build, Compiler
+from kexp.bench.kernel.faults import Fault, Stage
+from kexp.core.errors import KexpError
+from kexp.core.experiment import Kernel
+
+
+class CompilePool:
+    def __init__(self, kernel: Kernel, size: int, limits_s: Mapping[Stage, float]) -> None:
+        self._compilers = [Child(partial(Compiler, kernel), limits_s) for _ in range(size)]
+        self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
+        for compiler in self._compilers:
+            self._idle.put_nowait(compiler)
+        self._builds: dict[str, asyncio.Task[Fault | None]] = {}
+
+    async def wake(self) -> None:
+        """Fork the compilers and load the kernel file now, while the worker is opening the device."""
+
+        async def wake_one() -> None:
+            async with self._borrowed() as compiler:
+                with suppress(Fault, KexpError):  # the worker reports whatever is wrong with the file
+                    await compiler.call("wake")
+
+        await asyncio.gather(*(wake_one() for _ in self._compilers))
+
+    def compile(self, build: Build) -> asyncio.Task[Fault | None]:
+        """The task ends with the compiler's fault, if it had one."""
+        if build.key not in self._builds:
+            self._builds[build.key] = asyncio.create_task(self._build(build))
+        return self._builds[build.key]
+
+    def clear(self) -> None:
+        for build in self._builds.values():
+            build.cancel()
+        self._builds.clear()
+        for compiler in self._compilers:
+            compiler.kill()
+
+    async def _build(self, build: Build) -> Fault | None:
+        async with self._borrowed() as compiler:
+            try:
+                await compiler.call("build", build.recipe)
+            except Fault as fault:
+                return None if fault.stage is Stage.SETUP else fault
+        return None
+
+    @asynccontextmanager
+    async def _borrowed(self) -> AsyncIterator[Child]:
+        compiler = await self._idle.get()
+        try:
+            yield compiler
+        finally:
+            self._idle.put_nowait(compiler)
