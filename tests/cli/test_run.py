@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import DATA, MIXTRAL, ON_CPU, QUIET, kexp, mlflow_client, table, trials, write_yaml
+from helpers import MIXTRAL, ON_CPU, QUIET, kexp, mlflow_client, table, trials, write_yaml
 
 from kexp.hardware.detect import visible_gpus
 
@@ -192,10 +192,3 @@ def test_a_file_saved_on_windows_reads_the_same(cli, own, encoding):
     expected = cli("run", own, "dry_run=true").stdout
     own.write_text("# notes\n\n" + EXPERIMENT.replace("[1, 2]", "['1', 02]"), encoding=encoding, newline="\r\n")
     assert cli("run", own, "dry_run=true").stdout == expected
-
-
-def test_format_1_still_opens_and_exports(cli):
-    fixture = DATA / "format_1" / "run"
-    cli("export", fixture, "--format", "vllm", "--to", "tuned")
-    (exported,) = Path("tuned").iterdir()
-    assert exported.read_text() == (fixture.parent / exported.name).read_text()

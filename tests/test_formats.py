@@ -1,0 +1,36 @@
+"""What an earlier release wrote still opens, whole. The fixtures are never edited."""
+
+import gzip
+import json
+from pathlib import Path
+
+from helpers import DATA, mlflow_client, trials
+
+import kexp
+from kexp.results.run import Run
+
+FIRST = DATA / "format_1"
+
+
+def test_the_run_folder(cli):
+    run = Run.read(FIRST / "run")
+    assert [(t.case, t.config, t.status, t.time_us) for t in run.trials] == [
+        (line["case"], line["config"], line["status"], line.get("time_us")) for line in trials(FIRST / "run", None)
+    ]
+    cli("export", FIRST / "run", "--format", "vllm", "--to", "tuned")
+    (exported,) = Path("tuned").iterdir()
+    assert exported.read_text() == (FIRST / exported.name).read_text()
+
+
+def test_the_table():
+    table = kexp.load_table(FIRST / "run" / "table.json", device="NVIDIA H100 80GB HBM3", strict=True)
+    entries = json.loads((FIRST / "run" / "table.json").read_text())["entries"]
+    assert len(entries) == 3
+    assert all(table.lookup(**entry["case"]).config == entry["config"] for entry in entries)
+
+
+def test_the_mlflow_store_still_knows_its_run(cli):
+    Path("outputs").mkdir()
+    Path("outputs/mlflow.db").write_bytes(gzip.decompress((FIRST / "mlflow.db.gz").read_bytes()))
+    assert cli("ui", "--log-only", FIRST / "run").stdout == ""
+    assert len(mlflow_client("outputs/mlflow.db").search_runs(["1"])) == 4
