@@ -85,13 +85,18 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
             continue
         if not isinstance(M := whole(key), int):
             raise InputError(f"{path} is no table that kexp reads: its key '{key}' is not a batch size")
-        if not isinstance(config, dict) or not all(knob in config for knob in REQUIRED_KNOBS):
+        if not isinstance(config, dict) or not _is_entry(config):
             found = ", ".join(config) if isinstance(config, dict) else repr(config)
             raise InputError(f"{path}: entry {key} must hold {', '.join(REQUIRED_KNOBS)}; it holds {found}")
         entries[M] = Entry(Point(M=M), point(config | {knob: whole(config[knob]) for knob in KNOBS if knob in config}))
     if not entries:
         raise InputError(f"{path} has no entries")
     return Table(str(path), {"M": Rule.FIRST_NEAREST}, list(entries.values()), provenance=_provenance(content, path))
+
+
+def _is_entry(config: Mapping[str, Any]) -> bool:
+    """In a `_down` file, USE_TMA alone turns the second GEMM's own config off at that size."""
+    return all(knob in config for knob in REQUIRED_KNOBS) or config.keys() == {"USE_TMA"}
 
 
 def _provenance(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
