@@ -19,11 +19,11 @@ class Plan:
     def __init__(self, experiment: Experiment, bench: Bench, in_use: Table | None, seed_table: Table | None) -> None:
         self.experiment, self._in_use = experiment, in_use
         facts = {case: bench.survey(case) for case in experiment.cases}
-        space, own = experiment.space, bench.own_space
-        if borrows := own is not None and (not space.knobs or experiment.search.strategy == "autotune"):
-            assert own is not None
+        space, only = experiment.space, None
+        if (own := bench.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
             space = replace(own, constraints=space.constraints, hints=space.hints, default=space.default)
-        self.problem = Problem(space, experiment.cases, experiment.context, _limits(facts) if borrows else None)
+            only = _limits(facts)
+        self.problem = Problem(space, experiment.cases, experiment.context, only)
         self.problem.validate()
         self.default = None if space.default is None else space.complete(space.default, "space.default")
         self.rows = _told_apart([self.row(case, known) for case, known in facts.items()], space)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
@@ -58,7 +58,14 @@ class Table:
         self.provenance = dict(provenance or {})
         self.strict = False
         self._warned: set[str] = set()
-        self._cached = lru_cache(CACHE_SIZE)(lambda **case: self.find(case))
+
+    @cached_property
+    def _cached(self) -> Callable[..., Match]:
+        return lru_cache(CACHE_SIZE)(lambda **case: self.find(case))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A table goes to another process, such as a launcher's job, without its cache."""
+        return {name: value for name, value in vars(self).items() if name != "_cached"}
 
     def lookup(self, /, **case: Any) -> Match:
         """The entry nearest to this case, axis by axis, that breaks no constraint for it; else the default."""

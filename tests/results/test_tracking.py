@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, MIXTRAL, QUIET, environment, kexp, mlflow_client, table, wait_for_no_process_in
+from helpers import COMMAND, MIXTRAL, QUIET, RECORDINGS, environment, kexp, mlflow_client, table, wait_for_no_process_in
 
 REPLAY = ("run", f"replay={MIXTRAL}", "strategy=random", "out=run")
 
@@ -32,6 +32,12 @@ def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resum
     assert times == {entry["case"]["M"]: entry["time_us"] for entry in table("run")["entries"]}
     trials = client.load_table(parent.info.experiment_id, "trials.json", [children[0].info.run_id])
     assert list(trials["M"]) == [int(children[0].data.params["M"])] * 20
+
+
+def test_cases_on_two_axes_get_a_heat_map():
+    kexp("run", f"replay={RECORDINGS / 'mla_128_heads.csv.gz'}", "strategy=random", "budget.configs=8")
+    (picture,) = Path("outputs/mlartifacts").rglob("winners.png")
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later():

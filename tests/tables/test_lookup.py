@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import warnings
 from pathlib import Path
@@ -74,6 +75,7 @@ def test_the_cache_is_bounded_and_its_answers_cannot_be_changed():
         table.lookup(n=1).config["B"] = 0
     assert all(table.lookup(n=n).config == {"B": 8} for n in range(CACHE_SIZE + 50))
     assert table._cached.cache_info().currsize == CACHE_SIZE
+    assert pickle.loads(pickle.dumps(table)).lookup(n=1) == table.lookup(n=1)
 
 
 @pytest.mark.parametrize("provenance", [{"device": "Another GPU"}, {"triton": "0.1.0"}])

@@ -17,6 +17,7 @@ from kexp.core.point import point
 
 OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
 FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost")
+SHORT_NAME = 3  # such as M and N, which are near each other and no slips
 SHIPPED = "kexp.kernels."
 
 
@@ -61,18 +62,15 @@ def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[s
     for knob in () if kernel.target or "**" in takes else experiment.space.knobs:
         if knob.partition(".")[0] not in takes:
             raise InputError(f"space.knobs.{knob}: run() has no such parameter. {suggest(knob, takes)}")
-    asked = {name for names in signatures.values() for name in names}
-    asked |= {
-        name for constraint in (*experiment.space.constraints, *experiment.space.hints) for name in constraint.names
-    }
-    for group, names in (("cases", axes), ("kernel", kernel.settings)):
-        if group == "cases" and "**" in signatures.get("inputs", ()):
-            continue
+    conditions = (*experiment.space.constraints, *experiment.space.hints)
+    asked = set[str]().union(*signatures.values(), *(condition.names for condition in conditions))
+    unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw", "cases"}
+    given = {"cases": [] if "**" in signatures["inputs"] else axes, "kernel": list(kernel.settings)}
+    for group, names in given.items():
+        known = (set(names) & asked) | set(OWN_KEYS if group == "kernel" else ())
         for name in (name for name in names if name not in asked):
-            known = {*names, *(OWN_KEYS if group == "kernel" else ())} - {name} & {*asked, *OWN_KEYS}
-            unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw", "cases"}
             # A user's file may carry a label that no function reads, unless it looks like a slip.
-            slip = len(name) > 3 and near_miss(name, known | unmet)
+            slip = len(name) > SHORT_NAME and near_miss(name, known | unmet)
             if slip or f"{group}.{name}" in undeclared or kernel.source.startswith(SHIPPED):
                 advice = f"Did you mean '{slip}'?" if slip else suggest(name, known)
                 raise InputError(f"unknown key '{group}.{name}': nothing in {kernel.name} takes it. {advice}")

@@ -111,7 +111,11 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
 def _apart(jobs: Sequence[Named]) -> list[Named]:
     """Two files of one name, in different folders, must not share a run folder."""
     seen: Counter[str] = Counter()
-    return [Named(f"{name}-{seen[name]}" if seen.update([name]) or seen[name] > 1 else name, job) for name, job in jobs]
+    renamed = []
+    for name, job in jobs:
+        seen[name] += 1
+        renamed.append(Named(name if seen[name] == 1 else f"{name}-{seen[name]}", job))
+    return renamed
 
 
 def _run_job(job: Job, folder: Path, started: float) -> int:
