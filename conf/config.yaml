@@ -3,6 +3,7 @@ defaults:
   - _self_
   - hardware: auto
   - strategy: guided
+  - engine: none
   - model: none
   - kernel: none
   - optional space: ${kernel}
@@ -16,6 +17,19 @@ budget: {configs: null, seconds: null}
 incumbent: null
 warm_start: null
 replay: null
+
+profile: null
+deployment:
+  gpus: null
+  nodes: null
+  manifest: null
+  order: null
+  precisions: []
+  kv_tokens: null
+  lora: false
+  stripped: false
+  allow_low_memory: false
+  force: false
 
 check: {rtol: null, atol: null}
 timing: {cache: cold}

@@ -1,7 +1,7 @@
 name: fused_moe
 source: kexp.kernels.fused_moe
 needs: moe
-dtype: ${oc.select:model.dtype,bf16}
+dtype: ${oc.select:model.precision,${oc.select:model.dtype,bf16}}
 routing: uniform
 draws: 4  # times are means over this many routings, so that no winner fits one lucky draw
 choices:

@@ -2,7 +2,7 @@ name: mla_decode
 source: kexp.kernels.mla_decode
 needs: mla
 dtype: ${oc.select:model.dtype,bf16}
-cache_dtype: ${.dtype}
+cache_dtype: ${oc.select:model.kv_dtype,${.dtype}}
 page_size: 64
 ragged: false  # true spreads the lengths from half the mean to one and a half times it
 fixed_splits: null  # the one split count to use, for a reader that ignores the table's

@@ -11,5 +11,5 @@ constraints:
   # take 64 rows or more, hold every stage there; the other paths keep one in registers.
   - >
     (BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K * 2
-    * (num_stages if hardware.capability // 10 == 9 and BLOCK_SIZE_M >= 64 else num_stages - 1)
+    * (num_stages if hardware.capability == 90 and BLOCK_SIZE_M >= 64 else num_stages - 1)
     <= hardware.shared_memory

@@ -9,7 +9,7 @@ constraints:
   # The operands' tiles must fit shared memory, and the accumulator the registers.
   - >
     (BLOCK_M + BLOCK_N) * BLOCK_K * 2
-    * (num_stages if hardware.capability // 10 == 9 and BLOCK_M >= 64 else num_stages - 1)
+    * (num_stages if hardware.capability == 90 and BLOCK_M >= 64 else num_stages - 1)
     <= hardware.shared_memory
   - BLOCK_M * BLOCK_N <= 128 * 32 * num_warps
 default: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 64, GROUP_M: 8, num_warps: 4, num_stages: 3}

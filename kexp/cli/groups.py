@@ -9,7 +9,7 @@ from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Hardware
 from kexp.hardware.choose import parse_hardware
 
-GROUPS = ("hardware", "strategy", "model", "kernel", "space", "cases")
+GROUPS = ("hardware", "strategy", "engine", "model", "kernel", "space", "cases")
 SUFFIXES = (".yaml", ".yml")
 
 # A wheel has these folders inside the package, and a checkout beside it.

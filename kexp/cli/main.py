@@ -16,6 +16,8 @@ COMMANDS = {
     "export": "write runs' tables as the files that an engine loads",
     "lookup": "print a table's config for a case",
     "ui": "show runs in MLflow's UI",
+    "model": "print the kernel shapes of a model",
+    "profiles": "rank the ways to deploy a model on some GPUs",
 }
 INTERRUPTED = 130
 

@@ -30,10 +30,27 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(TAG + "int", lambda _, node: int(node.value))
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+class _TextLoader(yaml.SafeLoader):
+    """For NIM's manifests, where a hex id may look like a number, and tags such as `!name` mean nothing to kexp."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(TAG + kind, re.compile(rf"(?:{SCALARS[kind]})\Z")) for kind in ("null", "merge")]
+    }
+
+
+def _untagged(loader: yaml.SafeLoader, _: str, node: yaml.Node) -> object:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+
+
+_TextLoader.add_multi_constructor("!", _untagged)
+
+
+def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
     text = read_text(path)
     try:
-        loader = _Loader(text)
+        loader = (_TextLoader if as_text else _Loader)(text)
         root = loader.get_single_node()
         if root is not None:
             _check(root, 0, {})

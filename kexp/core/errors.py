@@ -19,6 +19,12 @@ class NotApplicableError(InputError):
     """A valid job that cannot run here: bad input on its own, skipped in a sweep."""
 
 
+class NoProfileError(NotApplicableError):
+    """No way to deploy the model fits the GPUs. That is an answer, not bad input."""
+
+    exit_status = 1
+
+
 class NoConfigError(KexpError, LookupError):
     """A table holds no config that is valid for the case asked."""
 
@@ -36,8 +42,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def near_miss(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(near_misses(name, known, 1)), None)
+
+
+def near_misses(name: str, known: Iterable[str], most: int) -> list[str]:
     from difflib import get_close_matches  # only errors pay for this import
 
     by_lower = {candidate.lower(): candidate for candidate in known}
-    matches = get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
-    return by_lower[matches[0]] if matches else None
+    return [by_lower[match] for match in get_close_matches(name.lower(), by_lower, n=most, cutoff=0.7)]

@@ -12,6 +12,8 @@ from kexp.core.space import Space
 class Hardware:
     name: str
     device_name: str | None = None
+    pci_id: str | None = None
+    vendor: str = "nvidia"
     capability: int | None = None
     """Major and minor together: 90 for Hopper."""
     shared_memory: int | None = None
@@ -30,7 +32,7 @@ class Hardware:
 
     def figures(self) -> dict[str, Any]:
         """What constraints may name."""
-        names = ("name", "capability", "shared_memory", "sms", "memory_gb")
+        names = ("name", "vendor", "capability", "shared_memory", "sms", "memory_gb")
         return {f"hardware.{name}": getattr(self, name) for name in names}
 
     def floor_us(self, flops: float | None, moved_bytes: float | None) -> float | None:
@@ -88,6 +90,8 @@ class Experiment:
     model: str | None = None
     sharding: Point = field(default_factory=Point)
     shapes: Point = field(default_factory=Point)
+    deployment: Point = field(default_factory=Point)
+    """The engine and the profile that the shapes follow, where the run names them."""
     search: Search = Search()
     method: Method = Method()
     seed: int = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from kexp.core.errors import NotApplicableError
+from kexp.core.errors import InputError, NotApplicableError
 from kexp.core.experiment import Hardware
 from kexp.core.fields import Fields
 from kexp.hardware.detect import Gpu
@@ -11,6 +11,9 @@ from kexp.hardware.detect import Gpu
 # Bytes of shared memory that one block may ask for, by compute capability, for cards with no file in conf/hardware.
 SHARED_MEMORY = {70: 98304, 75: 65536, 80: 166912, 87: 166912, 90: 232448, 100: 232448, 103: 232448, 110: 232448}
 OTHER_SHARED_MEMORY = 101376  # the graphics lines: 8.6, 8.9 and 12.x
+AMD_SHARED_MEMORY = 65536
+MAX_GPUS = 4096
+IDENTITY = ("name", "device_name", "pci_id", "vendor")  # no override changes what a card is
 
 
 def parse_hardware(content: object) -> Hardware:
@@ -18,6 +21,8 @@ def parse_hardware(content: object) -> Hardware:
     return Hardware(
         name=given.text("name") or "auto",
         device_name=given.text("device_name"),
+        pci_id=given.text("pci_id"),
+        vendor=given.choice("vendor", ("nvidia", "amd")),
         capability=given.integer("capability"),
         shared_memory=given.integer("shared_memory"),
         sms=given.integer("sms"),
@@ -32,7 +37,7 @@ def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware])
     if wanted.is_interpreter:
         return wanted
     if wanted.name == "auto" and gpus:
-        stated = {name: value for name, value in vars(wanted).items() if value and not name.endswith("name")}
+        stated = {name: value for name, value in vars(wanted).items() if value and name not in IDENTITY}
         return replace(describe(gpus[0], catalogue), **stated)
     for gpu in gpus:
         if gpu.name == wanted.device_name:
@@ -44,6 +49,29 @@ def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware])
     raise NotApplicableError(f"hardware={wanted.name} is {wanted.device_name}, and this machine has {here}.")
 
 
+def for_planning(wanted: Hardware, catalogue: Sequence[Hardware]) -> Hardware:
+    """Where nothing will be timed and there is no GPU to ask, `auto` stands for an H100."""
+    return next(known for known in catalogue if known.name == "h100") if wanted.name == "auto" else wanted
+
+
+def deployment_gpus(wanted: Hardware, here: Sequence[Gpu], per_node: int | None, nodes: int | None) -> list[Gpu]:
+    """This machine's cards as they are; or, given a count or a card that is not here, idle ones of that kind."""
+    cards = [gpu for gpu in here if wanted.name == "auto" or gpu.name == wanted.device_name]
+    if not cards and wanted.name == "auto":
+        if per_node or nodes:
+            raise InputError("a GPU count needs a kind of GPU, and this machine has none. Name the hardware.")
+        return []
+    if cards and not per_node and not nodes:
+        return cards
+    if (count := (per_node or len(cards) or 1) * (nodes or 1)) > MAX_GPUS:
+        raise InputError(f"{count:,} GPUs are past the limit of {MAX_GPUS:,}")
+    name, size = wanted.device_name or wanted.name, int((wanted.memory_gb or 0) * 2**30)
+    card = (
+        cards[0] if cards else Gpu(0, "", name, wanted.pci_id or "", wanted.capability or 0, size, size, wanted.vendor)
+    )
+    return [replace(card, index=index, free_bytes=card.total_bytes) for index in range(count)]
+
+
 def describe(gpu: Gpu, catalogue: Sequence[Hardware]) -> Hardware:
     for known in catalogue:
         if known.device_name == gpu.name:
@@ -51,8 +79,12 @@ def describe(gpu: Gpu, catalogue: Sequence[Hardware]) -> Hardware:
     return Hardware(
         name="auto",
         device_name=gpu.name,
+        pci_id=gpu.pci_id,
+        vendor=gpu.vendor,
         capability=gpu.capability,
-        shared_memory=SHARED_MEMORY.get(gpu.capability, OTHER_SHARED_MEMORY),
+        shared_memory=AMD_SHARED_MEMORY
+        if gpu.vendor == "amd"
+        else SHARED_MEMORY.get(gpu.capability, OTHER_SHARED_MEMORY),
         memory_gb=round(gpu.total_bytes / 2**30),
         uuid=gpu.uuid,
     )

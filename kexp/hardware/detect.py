@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+from kexp.hardware.amd import amd_cards
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,15 @@ class Gpu:
     capability: int
     total_bytes: int
     free_bytes: int
+    vendor: str = "nvidia"
 
 
 def visible_gpus() -> list[Gpu]:
     """In the order of CUDA_VISIBLE_DEVICES. With no driver there are none."""
     with _nvml() as nvml:
-        gpus = [_read(nvml, index) for index in range(nvml.nvmlDeviceGetCount())] if nvml else []
+        gpus = list(_readable(nvml)) if nvml else []
+    if not gpus:
+        return [Gpu(**card) for card in amd_cards()]
     listing = os.environ.get("CUDA_VISIBLE_DEVICES")
     return gpus if listing is None else list(_listed(gpus, listing))
 
@@ -41,6 +46,14 @@ def _listed(gpus: list[Gpu], listing: str) -> Iterator[Gpu]:
         if len(named) != 1:
             return
         yield named[0]
+
+
+def _readable(nvml: Any) -> Iterator[Gpu]:
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with suppress(
+            nvml.NVMLError
+        ):  # one that has fallen off the bus, or is another job's, is not here for CUDA either
+            yield _read(nvml, index)
 
 
 def _read(nvml: Any, index: int) -> Gpu:

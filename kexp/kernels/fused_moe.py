@@ -4,6 +4,8 @@
 
     result[t] = sum over j of weights[t, j] * w2[e] @ (silu(gate) * up),  e = experts[t, j],  gate, up = w1[e] @ x[t]
 
+Experts with no gate have w1 [E, N, K], and square a ReLU in the gate's place.
+
 An expert id of E or more belongs to another rank and adds nothing here. The six knobs mean what they mean in vLLM,
 and the layer keeps vLLM's five steps, so that a table tuned on this kernel carries over.
 """
@@ -12,21 +14,22 @@ import torch
 from torch import Tensor
 
 from kexp.kernels.common import random_weights
+from kexp.kernels.moe_layer import activate, route
 from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate, sum_pairs
 
 
-def shared(device: str, dtype: str, E: int, N: int, K: int) -> tuple[Tensor, Tensor]:
-    return random_weights(E, 2 * N, K, dtype=dtype, device=device), random_weights(E, K, N, dtype=dtype, device=device)
+def shared(device: str, dtype: str, E: int, N: int, K: int, gated: bool = True) -> tuple[Tensor, Tensor]:
+    w1 = random_weights(E, 2 * N if gated else N, K, dtype=dtype, device=device)
+    return w1, random_weights(E, K, N, dtype=dtype, device=device)
 
 
-def inputs(shared: tuple[Tensor, Tensor], M: int, topk: int, ep: int, routing: str) -> tuple[Tensor, ...]:
+def inputs(
+    shared: tuple[Tensor, Tensor], M: int, topk: int, ep: int, routing: str, fused_experts: int = 0
+) -> tuple[Tensor, ...]:
     w1, w2 = shared
     E, _, K = w1.shape
-    logits = torch.randn(M, E * ep, device=w1.device)
-    if routing == "skewed":  # Zipf's law over a random order of the experts
-        logits -= (torch.randperm(E * ep, device=w1.device) + 1).log()
-    scores, experts = logits.topk(topk)
-    return torch.randn(M, K, dtype=w1.dtype, device=w1.device), w1, w2, scores.softmax(-1), experts.int()
+    weights, experts = route(M, E * ep, topk, routing, fused_experts, w1.device)
+    return torch.randn(M, K, dtype=w1.dtype, device=w1.device), w1, w2, weights, experts
 
 
 def reference(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
@@ -38,8 +41,7 @@ def reference(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, experts: Tenso
     counts = ids.bincount().tolist()
     for own_w1, own_w2, own_rows, result in zip(w1, w2, rows.split(counts), results.split(counts), strict=False):
         if len(own_rows):
-            gate, up = (own_rows @ own_w1.float().T).chunk(2, dim=-1)
-            torch.mm(torch.nn.functional.silu(gate) * up, own_w2.float().T, out=result)
+            torch.mm(activate(own_rows @ own_w1.float().T, w2.shape[2]), own_w2.float().T, out=result)
     return torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, results * weights.flatten()[order, None])
 
 
@@ -59,7 +61,8 @@ def run(
     tiling = (BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, num_warps, num_stages)
     weights, experts, E = weights.contiguous(), experts.contiguous(), w1.shape[0]
     groups = group_pairs(experts, E, BLOCK_SIZE_M)
-    hidden = silu_gate(expert_gemm(x, w1, groups, weights, False, *tiling))
+    hidden = expert_gemm(x, w1, groups, weights, False, *tiling)
+    hidden = hidden.relu_().square_() if w1.shape[1] == w2.shape[2] else silu_gate(hidden)
     return sum_pairs(expert_gemm(hidden, w2, groups, weights, True, *tiling), experts, E)
 
 

@@ -58,7 +58,9 @@ def test_auto_takes_the_figures_of_a_known_card():
 
 def test_an_unknown_card_has_limits_but_no_ceiling(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
-    assert chosen("auto") == Hardware("auto", NAMES[2], 89, 101376, memory_gb=80, uuid="GPU-c123")
+    assert chosen("auto") == Hardware(
+        "auto", NAMES[2], "2332:10de", "nvidia", 89, 101376, memory_gb=80, uuid="GPU-c123"
+    )
 
 
 def test_another_card_is_never_timed_under_a_name(monkeypatch):

@@ -37,6 +37,17 @@ def test_matches_the_reference_where_no_block_divides(device, shape, tiling):
     torch.testing.assert_close(result.float(), fused_moe.reference(*arguments), atol=3e-3, rtol=3e-3)
 
 
+def test_ungated_experts_and_a_fused_shared_one(device):
+    weights = fused_moe.shared(device, "fp16", E=5, N=40, K=72, gated=False)
+    x, w1, w2, scores, experts = arguments = fused_moe.inputs(weights, 7, 3, 1, "uniform", fused_experts=1)
+    assert (experts[:, -1] == 4).all() and (experts[:, :-1] < 4).all()
+    outputs = torch.einsum("ekn,ten->tek", w2.float(), torch.einsum("enk,tk->ten", w1.float(), x.float()).relu() ** 2)
+    expected = (outputs[torch.arange(7)[:, None], experts] * scores[..., None]).sum(1)
+    torch.testing.assert_close(fused_moe.reference(*arguments), expected, atol=1e-4, rtol=1e-4)
+    result = fused_moe.run(*arguments, **config(16, 32, 64, 1, 4, 2))
+    torch.testing.assert_close(result.float(), expected, atol=1e-2, rtol=5e-3)
+
+
 def test_groups_hold_each_pair_once_under_its_own_expert(device):
     experts = torch.randint(0, 5, (PAIRS_AT_ONCE + 9, 1), device=device)
     experts[experts == 3] = 0

@@ -1,6 +1,7 @@
 """The kernel bench as the runner sees it. The work happens in the supervisor's processes."""
 
 import atexit
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,8 @@ def start_supervisor(hardware: Hardware) -> Helper:
     interpreted, uuid = key = hardware.is_interpreter, hardware.uuid
     if key not in _supervisors or not _supervisors[key].alive:
         environment = {"TRITON_INTERPRET": str(int(interpreted)), "CUDA_VISIBLE_DEVICES": uuid or ""}
+        if "HIP_VISIBLE_DEVICES" in os.environ:  # on AMD, it would win
+            environment["HIP_VISIBLE_DEVICES"] = uuid or ""
         _supervisors[key] = Helper("kexp.bench.kernel.supervisor", environment)
         atexit.register(_supervisors[key].stop)
     return _supervisors[key]

@@ -3,6 +3,7 @@
 overrides.py   the command line, made safe for Hydra's parser
 files.py       users' experiment files, as Hydra options
 composer.py    Hydra: from overrides to one config a job
+settle.py      that config as plain data, with its model read and its profile applied (deployment.py)
 jobs.py        a config, validated into a job (with kernel_block.py), and named (names.py)
 execute.py     one job, from its folder's lock to MLflow
 sweep.py       all the jobs of a command

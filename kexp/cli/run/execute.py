@@ -108,7 +108,7 @@ def _manifest(plan: Plan, bench: Bench) -> Manifest:
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         identity=freeze(json.loads(json.dumps(identity))),
         timer=bench.timer,
-        provenance=point({**labels, **measured, "kexp": __version__}),
+        provenance=point({**labels, **experiment.deployment, **measured, "kexp": __version__}),
         axes=Point({axis: experiment.lookup.get(axis, Rule.NEAREST) for axis in plan.rows[0].key}),
         knobs=tuple(space.knobs),
         constraints=tuple(constraint.text for constraint in space.constraints),

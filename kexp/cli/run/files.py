@@ -18,9 +18,10 @@ from kexp.cli.run.overrides import PATH_KEYS
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
+from kexp.models.hub import is_hub_id
 
 FALLBACK = "without_gpu"
-STANDS_ALONE_WITH = {"kernel": "source", "model": "hidden_size", "hardware": "device_name"}
+STANDS_ALONE_WITH = {"kernel": {"source"}, "model": {"hidden_size", "config"}, "hardware": {"device_name"}}
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class ExperimentFile:
     option: str
     content: dict[str, Any]
 
-    def declares(self, key: str) -> bool:
-        group, _, name = key.partition(".")
-        return isinstance(block := self.content.get(group), dict) and name in block
+    @property
+    def keys(self) -> set[str]:
+        """Those inside its blocks, such as `model.tp`."""
+        return {f"{group}.{key}" for group, block in self.content.items() if isinstance(block, dict) for key in block}
 
 
 def register(path: Path, number: int, groups: Groups, without_gpu: bool) -> ExperimentFile:
@@ -56,7 +58,9 @@ def _anchor_paths(content: dict[str, Any], path: Path) -> None:
         group, _, name = key.rpartition(".")
         block = content.get(group) if group else content
         if isinstance(block, dict) and _is_path(name, value := block.get(name)):
-            block[name] = str(path.absolute().parent / Path(str(value)).expanduser()).replace("${", "\\${")
+            beside = path.absolute().parent / Path(str(value)).expanduser()
+            if name != "config" or beside.exists() or not is_hub_id(str(value)):
+                block[name] = str(beside).replace("${", "\\${")
     if isinstance(kernel := content.get("kernel"), dict) and "source" in kernel:
         kernel.setdefault("name", path.stem.replace("${", "\\${"))
 
@@ -88,7 +92,7 @@ def _store(content: dict[str, Any], option: str, groups: Groups) -> None:
 def _stands_alone(group: str, block: dict[str, Any], groups: Groups) -> bool:
     if group in ("cases", "space"):
         return group == "cases" or "name" not in block
-    return STANDS_ALONE_WITH.get(group) in block and (
+    return bool(STANDS_ALONE_WITH.get(group, set()) & block.keys()) and (
         group == "kernel" or block.get("name") not in groups.options(group)
     )
 

@@ -9,19 +9,20 @@ from typing import Any
 
 from kexp.bench.replay import Recording
 from kexp.cli.groups import GROUPS, Groups
-from kexp.cli.run.kernel_block import check_names, parse_kernel
+from kexp.cli.run.kernel_block import check_applies, check_names, parse_kernel
 from kexp.core import layout
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, suggest
-from kexp.core.experiment import Experiment, Hardware, Kernel, Method, Search
+from kexp.core.experiment import Experiment, Kernel, Method, Search
 from kexp.core.fields import Fields
 from kexp.core.point import Case, Point
 from kexp.core.problem import Problem
 from kexp.core.space import Space
 from kexp.core.space_yaml import parse_config, parse_space
 from kexp.core.values import parse_values
-from kexp.hardware.choose import choose, parse_hardware
+from kexp.hardware.choose import choose, for_planning, parse_hardware
 from kexp.hardware.detect import visible_gpus
+from kexp.models.engines import objection, served_shapes
 from kexp.models.model import Model
 from kexp.search.strategies import BUDGETS
 from kexp.tables.loader import pick_table, read_table
@@ -30,6 +31,7 @@ from kexp.tables.table import Rule, Table
 ROOT_KEYS = (
     *GROUPS,
     *("seed", "budget", "incumbent", "warm_start", "replay", "check", "timing", "timeout", "compile", "lookup"),
+    *("profile", "deployment"),
     *("out", "fresh", "dry_run", "tracking"),
 )
 RULES = (Rule.NEAREST, Rule.ROUND_UP, Rule.EXACT)
@@ -82,18 +84,17 @@ def placed(job: Job, groups: Groups) -> Job:
         return job
     wanted, catalogue, gpus = job.experiment.hardware, groups.hardware(), visible_gpus()
     if job.dry_run and (wanted.name != "auto" or not gpus):
-        hardware = _for_planning(wanted, catalogue)
+        hardware = for_planning(wanted, catalogue)
     else:
         hardware = choose(wanted, gpus, catalogue)
     return replace(job, experiment=replace(job.experiment, hardware=hardware))
 
 
-def _for_planning(wanted: Hardware, catalogue: list[Hardware]) -> Hardware:
-    return next(known for known in catalogue if known.name == "h100") if wanted.name == "auto" else wanted
-
-
 def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
-    kernel, model = parse_kernel(root.section("kernel"), origin.kernel_folder), Model.parse(root.get("model"))
+    model, engine = Model.parse(root.get("model")), root.section("engine", ["name"]).text("name")
+    if model and recording is None:
+        check_applies(root.section("kernel"), model)
+    kernel = parse_kernel(root.section("kernel"), origin.kernel_folder)
     if kernel is None and recording is None:
         shipped = ", ".join(sorted(set(origin.groups.options("kernel")) - {"none"}))
         raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
@@ -107,7 +108,8 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         cases,
         model.name if model else None,
         Point(tp=model.tp, ep=model.ep) if model else Point(),
-        _shapes(model, root.section("kernel").text("needs"), kernel, required=recording is None),
+        _shapes(model, engine, root.section("kernel").text("needs"), kernel, required=recording is None),
+        Point({key: value for key, value in (("engine", engine), ("profile", root.text("profile"))) if value}),
         _search(root, recording.space if recording else space, between_keys),
         _method(root),
         root.integer("seed", least=0) or 0,
@@ -136,19 +138,25 @@ def _check_runnable(experiment: Experiment, groups: Groups) -> None:
             raise InputError(f"lookup.{axis} is no case axis. {suggest(axis, experiment.cases[0])}")
     if space.default is not None:
         space.complete(space.default, "space.default")
-    planned = replace(experiment, hardware=_for_planning(experiment.hardware, groups.hardware()))
+    planned = replace(experiment, hardware=for_planning(experiment.hardware, groups.hardware()))
     Problem(space, experiment.cases, planned.context).validate()
 
 
-def _shapes(model: Model | None, needs: str | None, kernel: Kernel | None, required: bool) -> Point:
-    parts = model.shapes() if model else {}
-    if needs not in (None, "nothing", *parts) and required:
-        name = kernel.name if kernel else ""
-        if model is None:
-            raise InputError(f"kernel={name} takes its shapes from a model. Add one, such as model=mixtral_8x7b.")
-        raise NotApplicableError(f"kernel={name} does not apply to {model.name}, which has no {needs} layers")
+def _shapes(model: Model | None, engine: str | None, needs: str | None, kernel: Kernel | None, required: bool) -> Point:
+    if model is None:
+        if kernel and needs not in (None, "nothing") and required:
+            raise InputError(
+                f"kernel={kernel.name} takes its shapes from a model. Add one, such as model=mixtral_8x7b."
+            )
+        return Point()
+    settings = kernel.settings if kernel else Point()
+    if needs == "moe":  # blocks belong to FP8 weights, and the user may have chosen others
+        model = replace(model, precision=settings.get("dtype", model.precision))
+        if refusal := objection(model, engine):
+            raise NotApplicableError(f"{refusal}. Shard the experts with model.ep instead.")
+    parts = served_shapes(model, engine)
     shapes = {name: size for part, sizes in parts.items() if needs in (None, part) for name, size in sizes.items()}
-    return Point({name: size for name, size in shapes.items() if not kernel or name not in kernel.settings})
+    return Point({name: size for name, size in shapes.items() if name not in settings})
 
 
 def _cases(fields: Fields) -> tuple[Case, ...]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from kexp.core.dtypes import short_name
-from kexp.core.errors import InputError, near_miss, suggest
+from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.fields import Fields, unquote
 from kexp.core.point import point
+from kexp.models.model import Model
 
 OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
 FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost")
@@ -37,6 +38,25 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
     settings = {name: _setting(fields, name) for name in fields.values if name not in OWN_KEYS}
     name = fields.text("name") or source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
     return Kernel(name, source, point(settings), fields.text("target"), fields.integer("draws") or 1)
+
+
+def check_applies(kernel: Fields, model: Model) -> None:
+    """A kernel never tunes another layer, or another precision, in the place of the model's."""
+    name, needs = kernel.text("name"), kernel.text("needs")
+    if needs not in (None, "nothing", *model.shapes()):
+        cause = "is dense" if needs == "moe" else f"has no {str(needs).upper()} layers"
+        raise NotApplicableError(f"kernel={name} does not apply to {model.name}, which {cause}")
+    if not (offered := kernel.section("choices").sequence("dtype")) or short_name(kernel.get("dtype")) in offered:
+        return
+    if kernel.get("dtype") is None:
+        raise InputError(
+            f"{model.name} has no dtype or torch_dtype field. Say what it runs in, such as model.dtype=bf16."
+        )
+    if short_name(kernel.get("dtype")) == model.precision:
+        raise NotApplicableError(
+            f"kernel={name} has no {model.precision}, the precision of {model.name}; it has {', '.join(offered)}. "
+            f"To tune another on purpose, set kernel.dtype={offered[0]}."
+        )
 
 
 def _setting(fields: Fields, name: str) -> Any:

@@ -11,9 +11,9 @@ from kexp.cli.run.overrides import key_of, value_of
 MAX_NAME = 100
 IN_BASE = ("experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
 # Another value of any other key extends a run, or replaces it, so only a sweep over that key needs it in the name.
-DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay")
-BARE = ("strategy", "hardware", "space")
-DEFAULTS = ("strategy=guided", "seed=0")
+DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay", "engine", "profile")
+BARE = ("strategy", "hardware", "space", "engine", "profile")
+DEFAULTS = ("strategy=guided", "seed=0", "profile=auto")
 
 
 def job_name(composed: Mapping[str, Any], file: Path | None, overrides: Sequence[str], swept: Collection[str]) -> str:
@@ -44,7 +44,7 @@ def sweep_name(job_names: Sequence[str]) -> str:
 
 def _part(key: str, value: str) -> str:
     value = value.strip("'\"")
-    if key in ("replay", "incumbent", "warm_start"):
+    if key in ("replay", "incumbent", "warm_start", "deployment.manifest"):
         return f"{key}-{Path(value).name.partition('.')[0]}"
     return value if key in BARE else f"{key.rpartition('.')[2]}_{value}"
 

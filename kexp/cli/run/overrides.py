@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from kexp.cli.groups import GROUPS, SUFFIXES
 from kexp.core.errors import InputError
 
-PATH_KEYS = ("out", "replay", "incumbent", "warm_start", "kernel.source", "model.config")
+PATH_KEYS = ("out", "replay", "incumbent", "warm_start", "kernel.source", "model.config", "deployment.manifest")
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
 
 

@@ -6,23 +6,24 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 from kexp.bench.kernel.client import start_supervisor
 from kexp.cli.groups import Groups
 from kexp.cli.main import report
-from kexp.cli.run.composer import Composer, first_lines, swept_keys
+from kexp.cli.run.composer import Composer, swept_keys
 from kexp.cli.run.dry_run import describe
 from kexp.cli.run.files import ExperimentFile, register
 from kexp.cli.run.jobs import Job, Origin, make_job, placed
 from kexp.cli.run.names import job_name, sweep_name
 from kexp.cli.run.overrides import for_hydra, key_of, quoted, split_words, value_of
+from kexp.cli.run.settle import resolved, settle
 from kexp.core.errors import InputError, KexpError, NotApplicableError
 from kexp.core.folder import runs_under
+from kexp.core.point import spell
 from kexp.hardware.detect import visible_gpus
 from kexp.results.folder import write_sweep
 from kexp.results.run import Run
@@ -82,30 +83,21 @@ def _named_job(
 ) -> Named:
     choices, keys = config.hydra.runtime.choices, set(map(key_of, overrides))
     file = files.get(choices.experiment)
-    composed = _resolved(config)
     kernel_file = None if "kernel.source" in keys else groups.options("kernel").get(choices.kernel)
     origin = Origin(
         groups,
         kernel_file.parent if kernel_file else Path(),
         bool(kernel_file) and choices.cases == choices.kernel and not any(key.startswith("cases") for key in keys),
-        {key for key in keys if not (file and file.declares(key))},
+        keys - file.keys if file else keys,
     )
-    name = job_name(composed, file.path if file else None, overrides, swept)
+    job: Job | NotApplicableError
     try:
-        return Named(name, make_job(composed, origin))
+        job = make_job(settle(config, groups, keys | (file.keys if file else set())), origin)
     except NotApplicableError as reason:
-        return Named(name, reason)
+        job = reason
     except InputError as error:
         raise InputError(f"{file.path}: {error}" if file else str(error)) from None
-
-
-def _resolved(config: DictConfig) -> dict[str, Any]:
-    try:
-        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        content: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {first_lines(error)}") from None
-    return dict(content)
+    return Named(job_name(resolved(config), file.path if file else None, overrides, swept), job)
 
 
 def _apart(jobs: Sequence[Named]) -> list[Named]:
@@ -119,6 +111,9 @@ def _apart(jobs: Sequence[Named]) -> list[Named]:
 
 
 def _run_job(job: Job, folder: Path, started: float) -> int:
+    if profile := job.experiment.deployment.get("profile"):
+        precision = job.composed["model"].get("precision")
+        print(f"Profile {profile}: one rank of {spell(job.experiment.sharding)}" + f" in {precision}" * bool(precision))
     if job.dry_run:
         print(*describe(job, folder), sep="\n")
         return 0

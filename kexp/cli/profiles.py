@@ -1,0 +1,123 @@
+"""`kexp profiles`"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from kexp.cli.groups import SUFFIXES, Groups
+from kexp.cli.main import command_parser, report, warn
+from kexp.cli.model import load_model
+from kexp.cli.yamlfile import read_yaml
+from kexp.core.errors import InputError, KexpError, suggest
+from kexp.core.fields import Fields
+from kexp.hardware.choose import deployment_gpus
+from kexp.hardware.detect import visible_gpus
+from kexp.models.derive import derive_profiles
+from kexp.models.engines import ENGINES
+from kexp.models.listing import Listing, Request, Verdict
+from kexp.models.manifests import parse_manifest
+from kexp.models.profile import Order, Profile, parse_order
+
+SECTIONS = {"runnable": "Runnable", "low_memory": "Short of free memory", "incompatible": "Incompatible"}
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    listing = _listing(options)
+    chosen, refusal = None, None
+    try:
+        chosen = select(listing, options.select)
+    except KexpError as error:
+        refusal = error
+    if options.json:
+        sections = {name: list(map(_entry, listing.section(name))) for name in SECTIONS}
+        print(json.dumps({"selected": chosen and chosen.id, **sections}, indent=2))
+    else:
+        print(*_lines(listing, chosen), sep="\n", flush=True)
+    return report(refusal) if refusal else 0
+
+
+def select(listing: Listing, name: str | None) -> Profile:
+    verdict = listing.select(name)
+    if verdict.cause:
+        warn(f"taking {verdict.profile.description} despite {verdict.reason}. The server may fail to start.")
+    return verdict.profile
+
+
+def read_manifest(path: Path) -> tuple[list[Profile], Order]:
+    content = read_yaml(path, as_text=True)
+    try:
+        return parse_manifest(content)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_parser(
+        "profiles",
+        "kexp profiles model_manifest.yaml --hardware l40s --gpus 2",
+        "kexp profiles path/to/config.json --hardware h100 --gpus 8 --nodes 2",
+    )
+    parser.add_argument("source", metavar="MANIFEST", help="a YAML file of profiles, or a model to derive them from")
+    parser.add_argument("--hardware", default="auto", metavar="NAME", help="plan for these cards, not this machine's")
+    parser.add_argument("--gpus", type=int, metavar="N", help="on each node")
+    parser.add_argument("--nodes", type=int, metavar="N")
+    parser.add_argument("--lora", action="store_true", help="ask for LoRA profiles")
+    parser.add_argument("--stripped", action="store_true", help="ask for profiles whose engine holds no weights")
+    parser.add_argument("--select", metavar="NAME", help="an id, a description, or `default` for the most generic")
+    parser.add_argument("--force", action="store_true", help="take the profile selected, even if it cannot run")
+    parser.add_argument("--allow-low-memory", action="store_true", help="accept a profile that is short of memory")
+    parser.add_argument("--order", type=Path, metavar="FILE", help="YAML with an `order:` to rank by")
+    parser.add_argument("--engine", type=str.lower, choices=ENGINES, help="for derived profiles")
+    parser.add_argument("--precision", action="append", default=[], help="derive profiles in this one too")
+    parser.add_argument("--kv-tokens", type=int, metavar="N", help="what a derived profile's cache must hold")
+    parser.add_argument("--json", action="store_true")
+    return parser
+
+
+def _listing(options: argparse.Namespace) -> Listing:
+    counts = Fields(
+        {f"--{name.replace('_', '-')}": getattr(options, name) for name in ("gpus", "nodes", "kv_tokens")}, ""
+    )
+    per_node, nodes, kv_tokens = map(counts.integer, counts.values)
+    catalogue = {hardware.name: hardware for hardware in Groups().hardware()}
+    if (hardware := catalogue.get(options.hardware.lower())) is None:
+        raise InputError(f"there is no hardware '{options.hardware}'. {suggest(options.hardware, catalogue)}")
+    here = visible_gpus() if hardware.name == "auto" else []
+    gpus = [] if hardware.is_interpreter else deployment_gpus(hardware, here, per_node, nodes)
+    if (path := Path(options.source).expanduser()).suffix.lower() in SUFFIXES:
+        profiles, order = read_manifest(path)
+    else:
+        precisions = [name for names in options.precision for name in names.split(",")]
+        profiles, order = (
+            derive_profiles(load_model(options.source), options.engine, len(gpus), precisions, kv_tokens),
+            {},
+        )
+    if options.order:
+        stated = Fields(read_yaml(options.order), "")
+        order = parse_order(stated.section("order") if "order" in stated.values else stated)
+    return Listing(
+        profiles, order, gpus, Request(options.lora, options.stripped, options.allow_low_memory, options.force)
+    )
+
+
+def _entry(verdict: Verdict) -> dict[str, str]:
+    return {"id": verdict.profile.id, "description": verdict.profile.description, "reason": verdict.reason}
+
+
+def _lines(listing: Listing, chosen: Profile | None) -> Iterator[str]:
+    yield "GPUs:"
+    yield from (f"  {line}" for line in listing.describe_gpus())
+    for name, title in SECTIONS.items():
+        verdicts = listing.section(name)
+        yield f"{title}:" if verdicts else f"{title}: none"
+        yield from (f"  {_label(v.profile)}: {v.reason}" for v in verdicts if not v.profile.lora)
+        if nested := [f"    {_label(v.profile)}: {v.reason}" for v in verdicts if v.profile.lora]:
+            yield from ["  With LoRA:", *nested]
+    if chosen:
+        yield f"Selected: {_label(chosen)}"
+
+
+def _label(profile: Profile) -> str:
+    return profile.id if profile.id == profile.description else f"{profile.id} ({profile.description})"

@@ -1,0 +1,59 @@
+"""A composed config as plain data, with its model read and its profile applied."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from kexp.cli.groups import Groups
+from kexp.cli.run.composer import first_lines
+from kexp.cli.run.deployment import choose_profile, model_keys
+from kexp.core.errors import InputError
+from kexp.core.fields import Fields
+from kexp.models.hf import read_model
+
+DECIDING = ("model", "engine", "hardware", "profile", "deployment", "dry_run", "replay")
+
+
+def settle(config: DictConfig, groups: Groups, stated: Collection[str]) -> dict[str, Any]:
+    """Changes `config` too. `stated` has the keys that the user set, on the command line or in a file."""
+    model = Fields(resolved(config, ["model"]), "").section("model")
+    if source := model.text("config"):
+        # A config.json takes the place of a named model, but not of what the user said about it.
+        is_named = config.hydra.runtime.choices.model in set(groups.options("model")) - {"none"}
+        own = {key: value for key, value in model.values.items() if not is_named or f"model.{key}" in stated}
+        _replace(config, "model", OmegaConf.merge(_literal(read_model(source)), _literal({"config": source} | own)))
+    if profile := choose_profile(Fields(resolved(config, DECIDING), ""), groups, stated):
+        keys = model_keys(profile, for_experts=config.kernel.get("needs") == "moe")
+        _replace(config, "model", _literal(resolved(config, ["model"])["model"] | keys))
+        _replace(config, "profile", _literal(profile.id))
+        if profile.engine and not config.engine.get("name"):
+            _replace(config, "engine", {"name": _literal(profile.engine.lower())})
+    return resolved(config)
+
+
+def resolved(config: DictConfig, keys: Collection[str] | None = None) -> dict[str, Any]:
+    wanted = [str(key) for key in config if key != "hydra" and (keys is None or key in keys)]
+    try:
+        values = {key: config[key] for key in wanted}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {first_lines(error)}") from None
+
+
+def _replace(config: DictConfig, key: str, value: object) -> None:
+    with open_dict(config):
+        config[key] = value
+
+
+def _literal(value: Any) -> Any:
+    """Text from a data file is never an interpolation."""
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    return value.replace("${", "\\${") if isinstance(value, str) else value

@@ -1,0 +1,59 @@
+"""An estimate of a model's parameters and its KV cache, from its config.json.
+
+It counts the language model's matrices. Norms, vision towers and draft layers are a few percent, which the room kept
+for activations covers.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kexp.models.hf_fields import TextConfig
+
+
+def size_block(config: TextConfig, model: Mapping[str, Any]) -> dict[str, Any] | None:
+    """None if the config does not say enough. Shapes need none of this."""
+    layers, vocabulary, heads = config.size("layer count"), config.size("vocab_size"), model["heads"]
+    dense_width = config.size("intermediate_size_mlp") or config.size("intermediate_size") or 0
+    if not layers or not vocabulary or not heads or not (dense_width or model["moe"]):
+        return None
+    hidden, kv_heads = model["hidden_size"], config.size("KV head count") or heads
+    head_dim = config.size("head_dim") or hidden // heads
+    mixer = _latent_attention(config, model) if model["mla"] else 2 * hidden * head_dim * (heads + kv_heads)
+    mixers, cached, sparse, dense = _layer_counts(config, layers, has_experts=bool(model["moe"]))
+    parameters = (
+        vocabulary * hidden * (1 if config.inherited("tie_word_embeddings") else 2)
+        + mixers * mixer
+        + dense * 3 * hidden * dense_width
+        + (sparse and sparse * _experts(config, model["moe"], hidden))
+    )
+    cache = {} if model["mla"] else {"kv_heads": kv_heads, "head_dim": head_dim}
+    return {"billions": float(f"{parameters / 1e9:.4g}"), "cached_layers": cached, **cache}
+
+
+def _layer_counts(config: TextConfig, layers: int, has_experts: bool) -> tuple[int, int, int, int]:
+    """Layers that mix tokens, those of them with a KV cache, expert layers, and dense ones."""
+    if isinstance(pattern := config.get("hybrid_override_pattern"), str):  # there, a layer is only one of these
+        return pattern.count("M") + pattern.count("*"), pattern.count("*"), pattern.count("E"), pattern.count("-")
+    full, kinds = config.get("full_attn_layers"), config.own.sequence("layer_types")
+    cached = (
+        len(full) if isinstance(full, list) else layers - sum(kind in ("linear_attention", "mamba") for kind in kinds)
+    )
+    step = config.size("decoder_sparse_step") or config.size("interleave_moe_layer_step") or 1
+    first = config.size("first_k_dense_replace") or 0
+    sparse = max(0, (layers - first) // step - len(config.own.sequence("mlp_only_layers"))) if has_experts else 0
+    return layers, cached, sparse, layers - sparse
+
+
+def _latent_attention(config: TextConfig, model: Mapping[str, Any]) -> int:
+    hidden, heads, (rank, rope) = model["hidden_size"], model["heads"], model["mla"].values()
+    plain, value, query_rank = map(config.size, ("qk_nope_head_dim", "v_head_dim", "q_lora_rank"))
+    plain, value = plain or 0, value or plain or 0
+    queries = heads * (plain + rope)
+    query = query_rank * (hidden + queries) if query_rank else hidden * queries
+    return int(query + hidden * (rank + rope) + rank * heads * (plain + value) + heads * value * hidden)
+
+
+def _experts(config: TextConfig, moe: Mapping[str, Any], hidden: int) -> int:
+    matrices, width = 3 if moe["gated"] else 2, moe["intermediate_size"]
+    shared = config.size("shared expert width") or (config.size("shared expert count") or 0) * width
+    return int(matrices * (moe["experts"] * width * (moe["latent_size"] or hidden) + shared * hidden))
