@@ -18,6 +18,23 @@ COMMAND = [sys.executable, "-m", "kexp"]
 QUIET = "tracking.enabled=false"
 ON_CPU = ("hardware=cpu", QUIET)
 
+# The fields of a config.json that matter, with Qwen3-235B-FP8's figures.
+QWEN_FP8 = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "decoder_sparse_step": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_hidden_layers": 94,
+    "vocab_size": 151936,
+    "torch_dtype": "bfloat16",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
 # What each mode of data/faulty.py deserves.
 STATUSES = {
     "default": "ok",
@@ -60,6 +77,12 @@ def python(code, **env):
 
 def write_yaml(path, **content):
     Path(path).write_text(yaml.safe_dump(content, sort_keys=False))
+    return path
+
+
+def write_json(path, **content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(content))
     return path
 
 

@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_key_is_documented():
-    config, manual = yaml.safe_load((CONF / "config.yaml").read_text()), (ROOT / "docs/experiments.md").read_text()
+    config, manual = yaml.safe_load((CONF / "config.yaml").read_text()), "".join(page.read_text() for page in PAGES)
     del config["defaults"], config["hydra"]
     keys = [
         f"{key}.{sub}" if sub else key for key, subs in config.items() for sub in (subs if type(subs) is dict else [""])

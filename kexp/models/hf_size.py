@@ -1,7 +1,7 @@
 """An estimate of a model's parameters and its KV cache, from its config.json.
 
-It counts the language model's matrices. Norms, vision towers and draft layers are a few percent, which the room kept
-for activations covers.
+It counts the language model's matrices. Norms, vision towers, draft layers and a shared expert that no field mentions
+are a few percent, which the room kept for activations covers.
 """
 
 from collections.abc import Mapping

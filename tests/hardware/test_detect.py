@@ -2,14 +2,21 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from helpers import environment
 
 from kexp.cli.groups import Groups
 from kexp.core.errors import NotApplicableError
 from kexp.core.experiment import Hardware
+from kexp.hardware import amd, detect
 from kexp.hardware.choose import choose
 from kexp.hardware.detect import visible_gpus
 
 NAMES = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX 4090"]
+ROCM_TORCH = """
+from types import SimpleNamespace as Stub
+version, card = Stub(hip="7.0"), Stub(name="AMD Instinct MI300X", major=9, minor=4)
+cuda = Stub(device_count=lambda: 2, get_device_properties=lambda _: card, mem_get_info=lambda _: (7, 8))
+"""
 CATALOGUE = {hardware.name: hardware for hardware in Groups().hardware()}
 
 
@@ -49,6 +56,27 @@ def test_no_driver_is_no_gpu(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", absent)
     assert visible_gpus() == []
+
+
+def test_a_card_that_cannot_be_read_does_not_hide_the_others(monkeypatch):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return index
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    assert [gpu.name for gpu in visible_gpus()] == [NAMES[0], NAMES[2]]
+
+
+def test_amd_cards_are_found_through_torch(monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text(ROCM_TORCH)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 0)
+    monkeypatch.setattr(amd, "DRIVER", tmp_path)
+    monkeypatch.setattr(detect, "amd_cards", amd.amd_cards.__wrapped__)
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])  # `-m` puts the working directory first
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5,3")
+    assert [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in visible_gpus()] == [("5", 94, 7), ("3", 94, 7)]
+    assert (chosen("auto").name, chosen("auto").vendor, chosen("auto").uuid) == ("mi300x", "amd", "5")
 
 
 def test_auto_takes_the_figures_of_a_known_card():

@@ -109,6 +109,16 @@ def test_decode_needs_no_table_of_ones_own(device):
     torch.testing.assert_close(result.float(), mla_decode.reference(*arguments), atol=3e-3, rtol=3e-3)
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_h100_has_tables_of_its_own_and_other_cards_the_default(heads):
+    shape = {"QH": heads, "KVH": 1, "QKD": 576, "VD": 512, "cache_dtype": "bf16"}
+    tuned = kexp.load_table(mla_decode.SHIPPED_TABLES, device="NVIDIA H100 80GB HBM3", strict=True, **shape)
+    assert tuned.name.endswith(f"QH={heads}_KVH=1_QKD=576_VD=512_bf16_H100.json")
+    assert tuned.exact(batch=128, kv_len=16384).config["kernel_kind"] in KINDS
+    with pytest.warns(kexp.TableWarning, match="default"):
+        kexp.load_table(mla_decode.SHIPPED_TABLES, device="NVIDIA L40S", **shape)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cache_dtype", ["bf16", "fp8"])

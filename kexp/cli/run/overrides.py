@@ -6,10 +6,12 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from kexp.cli.groups import GROUPS, SUFFIXES
+from kexp.cli.groups import GROUPS, SUFFIXES, Groups
+from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError
 
 PATH_KEYS = ("out", "replay", "incumbent", "warm_start", "kernel.source", "model.config", "deployment.manifest")
+COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says so
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
 
 
@@ -54,6 +56,24 @@ def for_hydra(override: str, multirun: bool) -> str:
         several = multirun and key != "out" and not _exists(value)  # the engines' file names have commas
         value = ",".join(map(quoted, value.split(",") if several else [value]))
     return f"++{key}={value}"
+
+
+def without_others_keys(combinations: list[list[str]], groups: Groups) -> list[list[str]]:
+    """In a sweep over kernels, a setting or a case axis that only some of them have goes only to those."""
+    kernels = [next((value_of(word) for word in job if key_of(word) == "kernel"), "none") for job in combinations]
+    declared = {
+        kernel: {
+            f"{group}.{key}"
+            for group in ("kernel", "cases")
+            if (path := groups.options(group).get(kernel))
+            for key in read_yaml(path)
+        }
+        for kernel in set(kernels)
+    }
+    foreign = {kernel: set[str]().union(*declared.values()) - own - COMMON for kernel, own in declared.items()}
+    return [
+        [word for word in job if key_of(word) not in foreign[k]] for job, k in zip(combinations, kernels, strict=True)
+    ]
 
 
 def quoted(text: str) -> str:

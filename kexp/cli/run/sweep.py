@@ -19,7 +19,7 @@ from kexp.cli.run.dry_run import describe
 from kexp.cli.run.files import ExperimentFile, register
 from kexp.cli.run.jobs import Job, Origin, make_job, placed
 from kexp.cli.run.names import job_name, sweep_name
-from kexp.cli.run.overrides import for_hydra, key_of, quoted, split_words, value_of
+from kexp.cli.run.overrides import for_hydra, key_of, quoted, split_words, value_of, without_others_keys
 from kexp.cli.run.settle import resolved, settle
 from kexp.core.errors import InputError, KexpError, NotApplicableError
 from kexp.core.folder import runs_under
@@ -55,6 +55,7 @@ def run_command(options: argparse.Namespace) -> int:
     swept = swept_keys(combinations)
     if not options.multirun and (several := swept - {"experiment"}):
         raise InputError(f"{min(several)} has several values. Add -m to sweep them, or write a list as [a,b].")
+    combinations = without_others_keys(combinations, groups)
     jobs = [_named_job(composer.compose(own), own, swept, files, groups) for own in combinations]
     if options.multirun or len(jobs) > 1:
         return _run_sweep(_apart(jobs), composer, overrides, groups)
