@@ -1,12 +1,17 @@
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import ZipFile
 
 import pytest
+from filelock import FileLock
 
 from kexp.cli.main import main
 from kexp.hardware.detect import visible_gpus
+from kexp.kernels.engines.package import INTERFACES
 
 HAS_GPU = bool(visible_gpus())
 # Triton reads this when it is imported, so it is settled before any test is collected.
@@ -37,6 +42,28 @@ def samples():
     return Path(os.environ["KEXP_SAMPLES"])
 
 
+@pytest.fixture(scope="session")
+def engine_source():
+    """The folder of an engine's release, fetched into KEXP_ENGINES if it is not there yet."""
+    if "KEXP_ENGINES" not in os.environ:
+        pytest.skip("KEXP_ENGINES does not name a folder to keep the engines' source in")
+
+    def fetch(engine):
+        folder = Path(os.environ["KEXP_ENGINES"]).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not (folder / engine).exists():
+                release = f"{engine}=={INTERFACES[engine].known_version}"
+                subprocess.run(
+                    [sys.executable, "-m", "pip", "download", "--no-deps", release, "-d", folder], check=True
+                )
+                with ZipFile(next(folder.glob(f"{engine}-*.whl"))) as wheel:
+                    wheel.extractall(folder, [name for name in wheel.namelist() if name.endswith((".py", ".json"))])
+        return folder / engine
+
+    return fetch
+
+
 class Done(NamedTuple):
     stdout: str
     stderr: str
@@ -49,7 +76,7 @@ def cli(capsys):
     def call(*words, expect=0):
         status = main([str(word) for word in words])
         done = Done(*capsys.readouterr())
-        assert status == expect, done.stdout + done.stderr
+        assert expect in (None, status), done.stdout + done.stderr
         return done
 
     handler = signal.getsignal(signal.SIGTERM)

@@ -22,8 +22,8 @@ def discover(*calls):
         return [discovery.needs(call) for call in calls]
 
 
-def compile_ahead(source, builds):
-    compiler = Compiler(Kernel("test", source), SimpleNamespace(enter=lambda stage: None))
+def compile_ahead(source, builds, **settings):
+    compiler = Compiler(Kernel("test", source, settings), SimpleNamespace(enter=lambda stage: None))
     for build in builds:
         compiler.build(build.recipe)
 

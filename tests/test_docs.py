@@ -20,7 +20,7 @@ def commands(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands_run_as_typed(cli, page):
-    for folder in ("benchmarks", "experiments"):
+    for folder in ("benchmarks", "experiments", "tests"):
         Path(folder).symlink_to(ROOT / folder)
     for words in commands(page):
         assert cli(*words, *([QUIET] if words[0] == "run" else [])).stdout

@@ -34,6 +34,12 @@ class Groups:
             raise InputError(f"there is no experiment '{name}'. {suggest(name, known)}")
         return known[stem]
 
+    def named_hardware(self, name: str) -> Hardware:
+        known = {hardware.name: hardware for hardware in self.hardware()}
+        if name.lower() not in known:
+            raise InputError(f"there is no hardware '{name}'. {suggest(name, known)}")
+        return known[name.lower()]
+
     def hardware(self) -> list[Hardware]:
         contents = [read_yaml(path) for path in self.options("hardware").values()]
         return [parse_hardware(content) for content in contents if "defaults" not in content]

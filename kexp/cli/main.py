@@ -18,6 +18,7 @@ COMMANDS = {
     "ui": "show runs in MLflow's UI",
     "model": "print the kernel shapes of a model",
     "profiles": "rank the ways to deploy a model on some GPUs",
+    "check": "say whether an engine will load a table, and whether it fits and is current",
 }
 INTERRUPTED = 130
 

@@ -9,7 +9,7 @@ from kexp.cli.groups import SUFFIXES, Groups
 from kexp.cli.main import command_parser, report, warn
 from kexp.cli.model import load_model
 from kexp.cli.yamlfile import read_yaml
-from kexp.core.errors import InputError, KexpError, suggest
+from kexp.core.errors import InputError, KexpError
 from kexp.core.fields import Fields
 from kexp.hardware.choose import deployment_gpus
 from kexp.hardware.detect import visible_gpus
@@ -81,9 +81,7 @@ def _listing(options: argparse.Namespace) -> Listing:
         {f"--{name.replace('_', '-')}": getattr(options, name) for name in ("gpus", "nodes", "kv_tokens")}, ""
     )
     per_node, nodes, kv_tokens = map(counts.integer, counts.values)
-    catalogue = {hardware.name: hardware for hardware in Groups().hardware()}
-    if (hardware := catalogue.get(options.hardware.lower())) is None:
-        raise InputError(f"there is no hardware '{options.hardware}'. {suggest(options.hardware, catalogue)}")
+    hardware = Groups().named_hardware(options.hardware)
     here = visible_gpus() if hardware.name == "auto" else []
     gpus = [] if hardware.is_interpreter else deployment_gpus(hardware, here, per_node, nodes)
     if (path := Path(options.source).expanduser()).suffix.lower() in SUFFIXES:

@@ -51,6 +51,12 @@ class Kernel:
     target: str | None = None
     """A Triton kernel that `run` launches without passing a config, as `module:name`."""
     draws: int = 1
+    engine: str | None = None
+    """The engine whose own kernel it is."""
+    given: Point = field(default_factory=Point)
+    """What kexp worked out for it. Its functions may ask for these, as for settings, but no report shows them."""
+    file_hashes: Point = field(default_factory=Point)
+    """Of the files that its settings name."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Experiment:
     sharding: Point = field(default_factory=Point)
     shapes: Point = field(default_factory=Point)
     deployment: Point = field(default_factory=Point)
-    """The engine and the profile that the shapes follow, where the run names them."""
+    """For the provenance: the engine and the profile that the shapes follow, and which engines they suit."""
     search: Search = Search()
     method: Method = Method()
     seed: int = 0
@@ -101,7 +107,7 @@ class Experiment:
     @property
     def values(self) -> dict[str, Any]:
         """What goes by name to the kernel's functions, besides the case."""
-        return {**self.shapes, **(self.kernel.settings if self.kernel else {})}
+        return {**(self.kernel.settings if self.kernel else {}), **self.shapes}
 
     @property
     def context(self) -> dict[str, Any]:

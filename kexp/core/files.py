@@ -13,8 +13,8 @@ MAX_BYTES = 256 * 2**20  # a recording of vLLM's whole grid is 1 MiB
 GZIP_MAGIC = b"\x1f\x8b"
 
 
-def read_text(path: Path) -> str:
-    """The text of a file in UTF-8 or UTF-16, plain or gzipped, with LF line ends."""
+def read_text(path: Path, lenient: bool = False) -> str:
+    """The text of a file in UTF-8 or UTF-16, plain or gzipped, with LF line ends. `lenient` suits a log."""
     try:
         with path.open("rb") as file:
             data = file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+    return _decode(data, path, lenient).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _gunzip(data: bytes) -> bytes:
@@ -34,10 +34,10 @@ def _gunzip(data: bytes) -> bytes:
     return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
 
 
-def _decode(data: bytes, path: Path) -> str:
+def _decode(data: bytes, path: Path, lenient: bool) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode("utf-16" if wide else "utf-8-sig", "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

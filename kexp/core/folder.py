@@ -11,7 +11,15 @@ from pathlib import Path
 from kexp.core import layout
 from kexp.core.errors import InputError
 
-CONTENTS = (layout.JOURNAL, layout.TABLE, layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS, layout.AUTOTUNE)
+CONTENTS = (
+    layout.JOURNAL,
+    layout.TABLE,
+    layout.EXPERIMENT,
+    layout.SUMMARY,
+    layout.RESULTS,
+    layout.AUTOTUNE,
+    layout.DOWN,
+)
 
 
 @contextmanager
@@ -67,7 +75,7 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
 
 def runs_under(path: Path) -> list[Path]:
     if (path / layout.MANIFEST).is_file():
-        return [path]
+        return [path, *([path / layout.DOWN] if (path / layout.DOWN / layout.JOURNAL).is_file() else [])]
     folders = sorted(manifest.parent for manifest in path.rglob(layout.MANIFEST))
     return [
         folder for folder in folders if (folder / layout.JOURNAL).exists() and not layout.is_set_aside(folder, path)

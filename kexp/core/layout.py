@@ -10,6 +10,7 @@ TABLE = "table.json"
 SUMMARY = "summary.md"
 RESULTS = "results.csv"
 AUTOTUNE = "autotune"
+DOWN = "down"  # a run folder of its own, for the second GEMM of an MoE layer
 LOG = "worker.log"
 LOCK = ".lock"
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kexp.kernels.common import random_weights
-from kexp.kernels.moe_layer import activate, route
+from kexp.kernels.moe_layer import Router, activate
 from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate, sum_pairs
 
 
@@ -24,11 +24,17 @@ def shared(device: str, dtype: str, E: int, N: int, K: int, gated: bool = True) 
 
 
 def inputs(
-    shared: tuple[Tensor, Tensor], M: int, topk: int, ep: int, routing: str, fused_experts: int = 0
+    shared: tuple[Tensor, Tensor],
+    M: int,
+    topk: int,
+    ep: int,
+    routing: str,
+    routing_file: str | None = None,
+    fused_experts: int = 0,
 ) -> tuple[Tensor, ...]:
     w1, w2 = shared
     E, _, K = w1.shape
-    weights, experts = route(M, E * ep, topk, routing, fused_experts, w1.device)
+    weights, experts = Router(E * ep, topk, fused_experts).draw(M, routing, routing_file, w1.device)
     return torch.randn(M, K, dtype=w1.dtype, device=w1.device), w1, w2, weights, experts
 
 

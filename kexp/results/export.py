@@ -1,8 +1,8 @@
 """Runs as the files that other programs load."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from kexp.core.errors import InputError, KexpError
 from kexp.core.files import write_text
 from kexp.core.point import nest, spell
 from kexp.core.trial import Timer
+from kexp.results.export_moe import moe_caveats, moe_file
 from kexp.results.run import Run
 from kexp.results.sheets import recording_csv
-from kexp.tables import mla, moe
+from kexp.tables import mla
 
 
 class File(NamedTuple):
@@ -24,6 +25,7 @@ class Format(NamedTuple):
     files: Callable[[Run], list[File]]
     advice: str = ""
     """How to make the engine use the files in `{folder}`."""
+    caveats: Callable[[Run], Iterable[str]] = lambda _: ()
 
 
 def export(runs: Sequence[Run], name: str, folder: Path) -> Iterator[str]:
@@ -31,6 +33,9 @@ def export(runs: Sequence[Run], name: str, folder: Path) -> Iterator[str]:
     chosen = FORMATS[name]
     planned: dict[Path, tuple[Run, str]] = {}
     for run in runs:
+        if run.is_outdated:
+            yield f"Left out {run.folder}: the main table has changed since. Run the same command again."
+            continue
         for path, text in chosen.files(run):
             if path in planned:
                 raise InputError(
@@ -41,7 +46,7 @@ def export(runs: Sequence[Run], name: str, folder: Path) -> Iterator[str]:
     for path, (run, text) in planned.items():
         write_text(folder / path, text)
         yield f"Wrote {folder / path}"
-        yield from (f"  {caveat}" for caveat in _caveats(run))
+        yield from (f"  {caveat}" for caveat in (*_caveats(run), *chosen.caveats(run)))
     if chosen.advice:
         yield chosen.advice.format(folder=shlex.quote(str(folder.resolve())))
 
@@ -61,20 +66,10 @@ def _csv(run: Run) -> list[File]:
     return [File(Path(f"{run.name}.csv"), recording_csv(run))]
 
 
-def _moe(run: Run, engine: str) -> list[File]:
-    device = _device(run, engine)
-    shapes = run.provenance["shapes"]
-    if set(run.manifest.knobs) != set(moe.KNOBS) or list(run.manifest.axes) != ["M"]:
-        raise InputError(f"{run.folder} is no fused MoE run: {engine} needs the axis M and {', '.join(moe.KNOBS)}")
-    if "E" not in shapes:
-        raise InputError(f"{run.folder} has no MoE shape to name the file by. Run it with kernel= and model=.")
-    dtype = "float32" if run.provenance["settings"].get("dtype") == "fp32" else None
-    name = moe.MoeName(shapes["E"], shapes["N"], moe.device_word(device, engine), dtype)
-    configs = {row.key["M"]: config for row, config in run.entries.items()}
-    triton = (run.provenance.get("triton") or "").partition("+")[0]
-    # A recording does not say which Triton made it. SGLang needs some version's folder, and searches them all.
-    path = moe.relative_path(name, engine, triton or version("triton").partition("+")[0])
-    return [File(path, moe.body(configs, engine, triton))]
+def _moe(engine: str, advice: str) -> Format:
+    return Format(
+        lambda run: [File(*moe_file(run, engine, _device(run, engine)))], advice, partial(moe_caveats, engine=engine)
+    )
 
 
 def _mla(run: Run) -> list[File]:
@@ -102,15 +97,15 @@ def _device(run: Run, engine: str) -> str:
 
 
 FORMATS = {
-    "vllm": Format(
-        lambda run: _moe(run, "vllm"),
+    "vllm": _moe(
+        "vllm",
         "To use it: VLLM_TUNED_CONFIG_FOLDER={folder} vllm serve MODEL --moe-backend triton\n"
         "vLLM's log then says 'Using configuration from ... for MoE layer'.",
     ),
-    "sglang": Format(
-        lambda run: _moe(run, "sglang"),
+    "sglang": _moe(
+        "sglang",
         "To use it: SGLANG_MOE_CONFIG_DIR={folder} python -m sglang.launch_server --moe-runner-backend triton ...\n"
-        "That folder replaces SGLang's packaged tables, so copy into it any others that the model needs.",
+        "That folder replaces all of SGLang's packaged tables, so copy into it any others that the model needs.",
     ),
     "mla": Format(
         _mla,

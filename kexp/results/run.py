@@ -70,7 +70,25 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self.folder.resolve().name
+        folder = self.folder.resolve()
+        return f"{folder.parent.name}-{folder.name}" if self.provenance.get("down") else folder.name
+
+    @property
+    def second_gemm(self) -> bool:
+        """Whether the run for the `_down` table was made beside this run's entries, as they now are."""
+        path, entries = (
+            self.folder / layout.DOWN / layout.MANIFEST,
+            tuple((r.key["M"], c) for r, c in self.entries.items()),
+        )
+        return path.exists() and Manifest.read(path).identity.get("main_table") == entries
+
+    @property
+    def is_outdated(self) -> bool:
+        """A run for a `_down` table is, once the main table has changed."""
+        main = self.folder.resolve().parent
+        return (
+            bool(self.provenance.get("down")) and (main / layout.MANIFEST).exists() and not Run.read(main).second_gemm
+        )
 
     @property
     def provenance(self) -> Point:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kexp.core.manifest import Row
-from kexp.core.point import spell
+from kexp.core.point import spell, stated
 from kexp.core.trial import Phase, Status, Timer
 from kexp.results.grids import escape, markdown
 from kexp.results.run import Result, Run
@@ -39,7 +39,9 @@ def _context(run: Run) -> Iterator[str]:
         yield f"- **{run.label}.**"
     if run.manifest.timer is Timer.GPU:
         yield f"- {facts['device']}, Triton {facts['triton']}; {facts['timing']}"
-    if subject := spell({**facts["shapes"], **facts["settings"]}):
+    if "engine_hash" in facts:
+        yield f"- {facts['engine']} {facts['engine_version']}'s own kernel, source {facts['engine_hash']}"
+    if subject := spell(stated(facts["shapes"]) | stated(facts["settings"])):
         yield f"- {escape(subject)}"
     if run.manifest.knobs:
         yield f"- config: {escape(' / '.join(run.manifest.knobs))}"

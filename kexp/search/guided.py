@@ -1,4 +1,4 @@
-"""The default strategy: Bayesian optimisation of every case at once, by three tactics that take turns.
+"""The default strategy: Bayesian optimisation of every case at once, by four tactics that take turns.
 
 A kernel's times span a factor of twenty, the last percent matters, and the best config often stands beside a cliff.
 No one model sees all three, so each tactic looks at the times in its own way.
@@ -52,7 +52,10 @@ class Tactic:
 REFINE = Tactic(sharp, optimism=0.5)  # wins the last percent
 EXPLORE = Tactic(broad, optimism=2.0, reach=3)  # follows the trends that slow configs reveal, to a better basin
 PROBE = Tactic(broad, optimism=None, reach=1)  # tries the steps that a model wrongly writes off beside a cliff
-TURNS = (REFINE, EXPLORE, REFINE, PROBE)
+RIVAL = Tactic(broad, optimism=None)  # steps on from a config that did better than the model can explain
+EARLY_TURNS, TURNS = (REFINE, EXPLORE, EXPLORE, PROBE), (REFINE, EXPLORE, RIVAL, PROBE)
+EARLY = 40  # until this many configs, the model explains too little for a surprise to mean much
+NEAR_TIE = 0.97
 
 
 class Guided:
@@ -93,8 +96,10 @@ class Guided:
         nearby = [row for centre in [*leaders, *pending] for row in self._pool.neighbours(centre) if row not in taken]
         candidates = np.unique(sample + nearby)
         self._refit(told, speeds)
-        tactic = TURNS[len(taken) % len(TURNS)]
+        tactic = (EARLY_TURNS if len(taken) < EARLY else TURNS)[len(taken) % len(TURNS)]
         worth = self._worth(tactic, [*told, *pending], speeds, candidates)
+        if tactic is RIVAL and (local := worth * self._beside_surprises(told, speeds, candidates)).any():
+            return int(candidates[local.max(axis=1).argmax()])  # a second basin may serve one case alone
         local = worth * self._within(tactic.reach, candidates, leaders)
         return int(candidates[(local if local.any() else worth).sum(axis=1).argmax()])
 
@@ -122,5 +127,14 @@ class Guided:
         worth = forecast.spread if tactic.optimism is None else forecast.improvement(tactic.optimism)
         return np.where(self._pool.allowed[candidates], worth, 0)
 
-    def _within(self, reach: float, candidates: Rows, leaders: Rows) -> NDArray[np.bool_]:
-        return self._pool.knobs.distance(self._pool.features[candidates], self._pool.features[leaders]) <= reach
+    def _beside_surprises(self, told: Rows, speeds: Floats, candidates: Rows) -> Floats:
+        """For each candidate and case, the greatest surprise among the near ties that are one step from it."""
+        surprises = self._models[broad].surprises(self._pool.features[told], broad(speeds))
+        surprises = np.maximum(surprises, 0) * (np.nan_to_num(speeds) >= NEAR_TIE)
+        beside, greatest = self._within(1, candidates, told), np.zeros((len(candidates), speeds.shape[1]))
+        for row in np.flatnonzero(surprises.any(axis=1)):
+            greatest[beside[:, row]] = np.maximum(greatest[beside[:, row]], surprises[row])
+        return greatest
+
+    def _within(self, reach: float, candidates: Rows, centres: Rows) -> NDArray[np.bool_]:
+        return self._pool.knobs.distance(self._pool.features[candidates], self._pool.features[centres]) <= reach

@@ -69,6 +69,13 @@ class Surrogate:
         best = np.concatenate([complete, expected]).max(axis=0)
         return Forecast(links[:told].T @ white, np.sqrt(np.outer(variance, _variances(white, scores))), best)
 
+    def surprises(self, features: Floats, scores: Floats) -> Floats:
+        """How far each score lies above what all the others predict for it."""
+        whiten = _inverse_root(self._correlation(features, features), np.exp(self._logs[-1]))
+        precision = whiten.T @ whiten
+        residuals: Floats = precision @ _complete(scores, whiten) / precision.diagonal()[:, None]
+        return residuals
+
     def _correlation(self, left: Floats, right: Floats) -> Floats:
         trend, cliff = np.exp(self._logs[:-1]).reshape(2, -1)
         distance = cdist(left[..., 0] * np.sqrt(trend), right[..., 0] * np.sqrt(trend), "sqeuclidean")

@@ -43,7 +43,7 @@ def pick_table(
     folder: Path, shape: Mapping[str, Any], device: str | None, triton: str | None, strict: bool = False
 ) -> Table:
     """The table for this shape: of this device if there is one, and then of this Triton."""
-    tables = _tables_under(folder)
+    tables = [read_table(path) for path in table_files(folder) if path.name != mla.DEFAULT_FILE]
     fitting = [table for table in tables if has_shape(table, shape)]
     is_tuned_here = any(is_for_device(table, device) for table in fitting)
     if not is_tuned_here and (default := folder / mla.DEFAULT_FILE).exists() and ("QH" in shape or not tables):
@@ -87,23 +87,21 @@ def _agrees(name: str, known: Any, wanted: Any) -> bool:
 
 
 def _shape_of(table: Table) -> dict[str, Any]:
-    labels = {name: table.provenance[name] for name in ("kernel", "model") if table.provenance.get(name)}
-    return {**labels, **table.provenance.get("shapes", {}), **table.provenance.get("settings", {})}
+    labels = {name: table.provenance[name] for name in ("kernel", "model", "down") if table.provenance.get(name)}
+    return {**labels, **table.provenance.get("settings", {}), **table.provenance.get("shapes", {})}
 
 
-def _tables_under(folder: Path) -> list[Table]:
-    tables = []
-    for path in sorted(folder.rglob("*.json")):
-        if is_set_aside(path.parent, folder):
-            continue
-        if name := moe.MoeName.parse(path.name):
-            if not name.backend:  # another back end's schema
-                tables.append(read_table(path))
-        elif path.name == mla.DEFAULT_FILE:
-            continue
-        elif path.name == TABLE or mla.MlaName.parse(path.name) or _looks_native(path):
-            tables.append(read_table(path))
-    return tables
+def table_files(folder: Path) -> list[Path]:
+    """Without the runs that were set aside, and the files of another back end's schema."""
+    return [
+        path for path in sorted(folder.rglob("*.json")) if not is_set_aside(path.parent, folder) and _is_table(path)
+    ]
+
+
+def _is_table(path: Path) -> bool:
+    if name := moe.MoeName.parse(path.name):
+        return not name.backend
+    return path.name == TABLE or bool(mla.MlaName.parse(path.name)) or _looks_native(path)
 
 
 def _looks_native(path: Path) -> bool:

@@ -8,9 +8,18 @@ from helpers import ON_CPU, QWEN_FP8, table, write_json, write_yaml
 
 PLAN = ("hardware=h100", "dry_run=true")
 TINY = {
-    "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2,
-    "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
-    "kv_lora_rank": 32, "qk_rope_head_dim": 16, "vocab_size": 100, "torch_dtype": "float16",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "vocab_size": 100,
+    "torch_dtype": "float16",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from kexp.bench.kernel.check import Expected
 from kexp.bench.kernel.faults import Fault
@@ -12,7 +12,10 @@ from kexp.bench.kernel.workloads import Workload
 from kexp.core.point import Config
 from kexp.core.trial import Status
 
-Call = Callable[[], object]
+
+class Call(NamedTuple):
+    run: Callable[[], object]
+    comparable: Callable[[object], object] = lambda result: result
 
 
 class Entrant:
@@ -44,7 +47,7 @@ class Entrant:
             raise Fault(Status.WRONG, f"on draw {number}, {problem}")
 
     def warm_up(self) -> None:
-        self._calls[0]()
+        self._calls[0].run()
         self._changed = self._workload.draws[0].undo_changes()
 
     @property
@@ -52,7 +55,7 @@ class Entrant:
         # What any rival changes is restored too: they share these inputs, and take turns.
         places = sorted(self._workload.outputs.union(self._changed))
         draws = self._workload.draws
-        return [Launch(call, partial(draw.restore, places)) for call, draw in zip(self._calls, draws, strict=True)]
+        return [Launch(call.run, partial(draw.restore, places)) for call, draw in zip(self._calls, draws, strict=True)]
 
     def __enter__(self) -> Self:
         return self
@@ -67,8 +70,8 @@ class Entrant:
         problem: str | None = "no result"
         try:
             with PoisonedAllocations():
-                self._result = self._calls[number]()
-            return (problem := expected.mismatch(self._result))
+                self._result = self._calls[number].run()
+            return (problem := expected.mismatch(self._calls[number].comparable(self._result)))
         finally:
             draw.scrub(self._result)
             self._changed = draw.undo_changes(() if thorough or problem else self._workload.weights)

@@ -31,6 +31,7 @@ class Source:
                 raise InputError(f"{kernel.source} must define inputs, reference and run; it lacks {name}")
         self.target = None if kernel.target is None else self._find(kernel.target)
         self._import_inner_modules()
+        self.facts: Mapping[str, str] = (self.has("load") and self.bind("load", (), kernel.settings, {})()) or {}
         self._brought_in = [self.module, *(module for name, module in list(sys.modules.items()) if name not in before)]
 
     def has(self, function: str) -> bool:

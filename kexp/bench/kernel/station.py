@@ -20,7 +20,7 @@ from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import Source
 from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
-from kexp.bench.kernel.workloads import Draw, Workloads
+from kexp.bench.kernel.workloads import Draw, Workloads, as_arguments
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, flatten, nest, point, spell
 from kexp.core.roles import CaseFacts
@@ -48,7 +48,7 @@ class Station:
 
     def describe(self) -> tuple[dict[str, str], Space | None]:
         versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
-        return versions, self._target.own_space() if self._target else None
+        return {**self._source.facts, **versions}, self._target.own_space() if self._target else None
 
     def survey(self, case: Case) -> CaseFacts:
         draws = self._workloads.get(case).draws
@@ -69,10 +69,9 @@ class Station:
 
     def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
         draws = {case: self._workloads.get(case).draws[0] for case in cases}
-        calls = {case: self._call(config, case, draw) for case, draw in draws.items()}
         self._reporter.enter(Stage.DISCOVERY, config)
         with Discovery().open() as discovery:
-            needs = {case: discovery.needs(call) for case, call in calls.items()}
+            needs = {case: discovery.needs(partial(self._launch_once, config, case, draws[case])) for case in cases}
         self._workloads.undo_changes()  # torch's own operations did run
         return needs
 
@@ -124,8 +123,8 @@ class Station:
 
     def _entrant(self, config: Config, case: Case, thorough: bool) -> Entrant:
         workload = self._workloads.get(case)
-        entrant = Entrant(config, workload, [self._call(config, case, draw) for draw in workload.draws])
         self._reporter.enter(Stage.RUN, config)
+        entrant = Entrant(config, workload, [self._call(config, case, draw) for draw in workload.draws])
         entrant.check(thorough)
         return entrant
 
@@ -143,7 +142,7 @@ class Station:
         if not self._source.has(name):
             return None
         workload = self._workloads.get(case)
-        entrant = Entrant(None, workload, [self._bind(name, draw.arguments, case) for draw in workload.draws])
+        entrant = Entrant(None, workload, [Call(self._bind(name, draw.arguments, case)) for draw in workload.draws])
         self._reporter.enter(Stage.SETUP)
         try:
             entrant.warm_up()
@@ -162,9 +161,19 @@ class Station:
         return times
 
     def _call(self, config: Config, case: Case, draw: Draw) -> Call:
+        source, offered, arguments = self._source, {**self._workloads.offered, **case}, draw.arguments
+        if source.has("prepare"):
+            arguments = as_arguments(source.bind("prepare", arguments, offered, nest(config))())
         if self._target:
-            return partial(self._target.run_with, config, self._bind("run", draw.arguments, case))
-        return self._source.bind("run", draw.arguments, {**self._workloads.offered, **case}, nest(config))
+            run: Callable[[], object] = partial(self._target.run_with, config, self._bind("run", arguments, case))
+        else:
+            run = source.bind("run", arguments, offered, nest(config))
+        if not source.has("comparable"):
+            return Call(run)
+        return Call(run, lambda result: self._bind("comparable", (result, *arguments), case)())
+
+    def _launch_once(self, config: Config, case: Case, draw: Draw) -> None:
+        self._call(config, case, draw).run()
 
     def _bind(self, function: str, arguments: Sequence[Any], case: Case) -> Callable[[], Any]:
         return self._source.bind(function, arguments, {**self._workloads.offered, **case}, {})

@@ -21,6 +21,10 @@ from kexp.core.point import Case
 LARGE_BYTES = 2**25  # comparing more than this with its copy takes longer than a small kernel
 
 
+def as_arguments(made: object) -> tuple[Any, ...]:
+    return tuple(made) if isinstance(made, tuple | list) else (made,)
+
+
 class Draw:
     """One set of arguments. A case has several where the time depends on the data, as it does on MoE routing."""
 
@@ -90,7 +94,7 @@ class Workloads:
     def __init__(self, experiment: Experiment, source: Source, device: str) -> None:
         assert experiment.kernel is not None
         self._experiment, self._source, self._draws = experiment, source, experiment.kernel.draws
-        self.offered = {**experiment.values, "device": device}
+        self.offered = {**experiment.values, **experiment.kernel.given, "device": device}
         self._built: dict[Case, Workload] = {}
         self._snapshots: WeakValueDictionary[int, Snapshot] = WeakValueDictionary()
 
@@ -133,7 +137,7 @@ class Workloads:
 
     def _draw(self, case: Case, number: int) -> Draw:
         made = self._make("inputs", {**self._shared, "draw": number}, case, [case, number])
-        draw = Draw(tuple(made) if isinstance(made, tuple | list) else (made,), self._snapshot)
+        draw = Draw(as_arguments(made), self._snapshot)
         if self._experiment.hardware.is_interpreter and any(t.dtype is torch.bfloat16 for t in draw.tensors):
             raise InputError(
                 "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use fp16 or fp32."

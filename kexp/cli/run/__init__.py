@@ -4,7 +4,8 @@ overrides.py   the command line, made safe for Hydra's parser
 files.py       users' experiment files, as Hydra options
 composer.py    Hydra: from overrides to one config a job
 settle.py      that config as plain data, with its model read and its profile applied (deployment.py)
-jobs.py        a config, validated into a job (with kernel_block.py), and named (names.py)
+jobs.py        a config, validated into a job (with kernel_block.py and shapes.py), and named (names.py)
+engine_jobs.py what an engine's own kernel adds to a job
 execute.py     one job, from its folder's lock to MLflow
 sweep.py       all the jobs of a command
 """

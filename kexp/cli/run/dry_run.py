@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kexp.cli.run.jobs import Job
-from kexp.core.point import Case, Config, spell
+from kexp.core.point import Case, Config, spell, stated
 from kexp.core.problem import Problem
 
 SAMPLE = 20_000
@@ -20,7 +20,7 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
     if not job.recording:
         yield f"Hardware: {experiment.hardware.device_name or experiment.hardware.name}"
     if experiment.values:
-        yield f"Shapes and settings: {spell(experiment.values)}"
+        yield f"Shapes and settings: {spell(stated(experiment.values))}"
     yield f"Cases ({len(experiment.cases)}): {_listed(experiment.cases)}"
     if experiment.kernel and experiment.kernel.target and not space.knobs:
         yield f"Space: the configs of {experiment.kernel.target}, which a dry run does not import"

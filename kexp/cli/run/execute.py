@@ -59,7 +59,7 @@ def execute(job: Job, folder: Path, started: float) -> int:
 def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException | None]:
     """The run as far as it got, and what stopped it, if anything did."""
     experiment, run = job.experiment, None
-    seconds = experiment.search.max_seconds or math.inf
+    seconds = (experiment.search.max_seconds or math.inf) / (2 if job.is_followed else 1)
     deadline = started + seconds - min(CLOSING_S[job.tracking], seconds / 4)
     try:
         with _bench(job, folder) as bench, showing_progress(folder.name, deadline) as progress:
@@ -100,6 +100,7 @@ def _manifest(plan: Plan, bench: Bench) -> Manifest:
         "space": space.definition(),
         "target": kernel and kernel.target,
         "draws": kernel and kernel.draws,
+        **({**kernel.given, **kernel.file_hashes} if kernel else {}),
         "check": [experiment.method.rtol, experiment.method.atol],
     }
     labels = {"kernel": kernel and kernel.name, "model": experiment.model, "sharding": experiment.sharding}

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run.jobs import ROOT_KEYS
-from kexp.cli.run.overrides import PATH_KEYS
+from kexp.cli.run.overrides import is_path_key
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
@@ -33,7 +33,11 @@ class ExperimentFile:
     @property
     def keys(self) -> set[str]:
         """Those inside its blocks, such as `model.tp`."""
-        return {f"{group}.{key}" for group, block in self.content.items() if isinstance(block, dict) for key in block}
+        return _inner_keys(self.content)
+
+
+def _inner_keys(content: dict[str, Any]) -> set[str]:
+    return {f"{group}.{key}" for group, block in content.items() if isinstance(block, dict) for key in block}
 
 
 def register(path: Path, number: int, groups: Groups, without_gpu: bool) -> ExperimentFile:
@@ -54,7 +58,7 @@ def register(path: Path, number: int, groups: Groups, without_gpu: bool) -> Expe
 
 def _anchor_paths(content: dict[str, Any], path: Path) -> None:
     """What a file reads lies relative to the file. What it writes lies under the working directory."""
-    for key in set(PATH_KEYS) - {"out"}:
+    for key in filter(is_path_key, {*content, *_inner_keys(content)} - {"out"}):
         group, _, name = key.rpartition(".")
         block = content.get(group) if group else content
         if isinstance(block, dict) and _is_path(name, value := block.get(name)):

@@ -10,10 +10,11 @@ from typing import Any
 from kexp.bench.replay import Recording
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run.kernel_block import check_applies, check_names, parse_kernel
+from kexp.cli.run.shapes import served
 from kexp.core import layout
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, suggest
-from kexp.core.experiment import Experiment, Kernel, Method, Search
+from kexp.core.experiment import Experiment, Method, Search
 from kexp.core.fields import Fields
 from kexp.core.point import Case, Point
 from kexp.core.problem import Problem
@@ -22,7 +23,7 @@ from kexp.core.space_yaml import parse_config, parse_space
 from kexp.core.values import parse_values
 from kexp.hardware.choose import choose, for_planning, parse_hardware
 from kexp.hardware.detect import visible_gpus
-from kexp.models.engines import objection, served_shapes
+from kexp.kernels.engines.package import Package
 from kexp.models.model import Model
 from kexp.search.strategies import BUDGETS
 from kexp.tables.loader import pick_table, read_table
@@ -35,6 +36,7 @@ ROOT_KEYS = (
     *("out", "fresh", "dry_run", "tracking"),
 )
 RULES = (Rule.NEAREST, Rule.ROUND_UP, Rule.EXACT)
+FP8_CAPABILITY = 89
 MAX_CASES = 10_000
 MAX_GRID = 200_000  # a day of compiling on 16 cores is not far off
 
@@ -50,6 +52,9 @@ class Job:
     recording: Recording | None
     in_use: Table | None
     seed_table: Table | None
+    tunes_down: bool = False
+    is_followed: bool = False
+    """By a job for the second GEMM, with which it shares a time budget."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,9 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
     root = Fields(composed, "", ROOT_KEYS)
     recording = Recording(path) if (path := _path(root, "replay")) else None
     experiment = _experiment(root, origin, recording)
+    in_use, seed_table = (
+        _table(path, experiment) if (path := _path(root, k)) else None for k in ("incumbent", "warm_start")
+    )
     return Job(
         experiment,
         composed,
@@ -74,7 +82,9 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
         root.flag("dry_run"),
         root.section("tracking", ["enabled"]).flag("enabled", True),
         recording,
-        *(_table(path, experiment) if (path := _path(root, key)) else None for key in ("incumbent", "warm_start")),
+        in_use,
+        seed_table,
+        bool(experiment.kernel and experiment.kernel.engine and root.section("kernel").flag("down")),
     )
 
 
@@ -91,7 +101,7 @@ def placed(job: Job, groups: Groups) -> Job:
 
 
 def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
-    model, engine = Model.parse(root.get("model")), root.section("engine", ["name"]).text("name")
+    model = Model.parse(root.get("model"))
     if model and recording is None:
         check_applies(root.section("kernel"), model)
     kernel = parse_kernel(root.section("kernel"), origin.kernel_folder)
@@ -108,8 +118,7 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         cases,
         model.name if model else None,
         Point(tp=model.tp, ep=model.ep) if model else Point(),
-        _shapes(model, engine, root.section("kernel").text("needs"), kernel, required=recording is None),
-        Point({key: value for key, value in (("engine", engine), ("profile", root.text("profile"))) if value}),
+        *served(root, model, kernel, required=recording is None),
         _search(root, recording.space if recording else space, between_keys),
         _method(root),
         root.integer("seed", least=0) or 0,
@@ -129,6 +138,9 @@ def _check_runnable(experiment: Experiment, groups: Groups) -> None:
     if experiment.hardware.is_interpreter and short_name(kernel.settings.get("dtype")) == "bf16":
         advice = "Use kernel.dtype=fp16, or model=tiny."
         raise InputError(f"hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. {advice}")
+    if kernel.engine:
+        Package(kernel.engine, kernel.settings.get("package")).verify()
+        _check_fp8(experiment)
     if experiment.search.strategy == "autotune" and not kernel.target:
         raise InputError("strategy=autotune needs kernel.target, the kernel under @triton.autotune")
     if kernel.target:  # its knobs and the table's axes may be the autotuner's, which only the worker can tell
@@ -142,21 +154,17 @@ def _check_runnable(experiment: Experiment, groups: Groups) -> None:
     Problem(space, experiment.cases, planned.context).validate()
 
 
-def _shapes(model: Model | None, engine: str | None, needs: str | None, kernel: Kernel | None, required: bool) -> Point:
-    if model is None:
-        if kernel and needs not in (None, "nothing") and required:
-            raise InputError(
-                f"kernel={kernel.name} takes its shapes from a model. Add one, such as model=mixtral_8x7b."
-            )
-        return Point()
-    settings = kernel.settings if kernel else Point()
-    if needs == "moe":  # blocks belong to FP8 weights, and the user may have chosen others
-        model = replace(model, precision=settings.get("dtype", model.precision))
-        if refusal := objection(model, engine):
-            raise NotApplicableError(f"{refusal}. Shard the experts with model.ep instead.")
-    parts = served_shapes(model, engine)
-    shapes = {name: size for part, sizes in parts.items() if needs in (None, part) for name, size in sizes.items()}
-    return Point({name: size for name, size in shapes.items() if name not in settings})
+def _check_fp8(experiment: Experiment) -> None:
+    hardware, values = experiment.hardware, experiment.values
+    if values["dtype"] != "fp8":
+        if values["block_shape"]:
+            raise InputError(f"kernel.block_shape is for fp8, and kernel.dtype is {values['dtype']}")
+    elif hardware.is_interpreter and values["activation_dtype"] == "bf16":
+        raise InputError(
+            "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use model.dtype=fp16."
+        )
+    elif hardware.vendor == "nvidia" and (hardware.capability or FP8_CAPABILITY) < FP8_CAPABILITY:
+        raise NotApplicableError(f"{hardware.name} has no FP8 units, so the engine would not use this kernel there")
 
 
 def _cases(fields: Fields) -> tuple[Case, ...]:

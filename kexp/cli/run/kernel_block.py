@@ -4,20 +4,24 @@ The file is parsed and not imported, so a misspelt name is refused at once, and 
 """
 
 import ast
+import hashlib
 from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from kexp.cli.run.overrides import FILE
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.fields import Fields, unquote
-from kexp.core.point import point
+from kexp.core.point import Point, point
+from kexp.kernels.engines.package import INTERFACES
 from kexp.models.model import Model
 
 OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
-FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost")
+ENGINE_KEYS = ("engine", "down")  # for the shipped kernels alone: in a user's file they are settings like any other
+FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost", "load", "prepare", "comparable")
 SHORT_NAME = 3  # such as M and N, which are near each other and no slips
 SHIPPED = "kexp.kernels."
 
@@ -35,9 +39,25 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
             raise InputError(f"kernel.source: there is no file {source}")
     elif not all(part.isidentifier() for part in source.split(".")):
         raise fields.refuse("source", "a .py file or a module's name")
-    settings = {name: _setting(fields, name) for name in fields.values if name not in OWN_KEYS}
+    own = (*OWN_KEYS, *ENGINE_KEYS) if source.startswith(SHIPPED) else OWN_KEYS
+    settings = {name: _setting(fields, name) for name in fields.values if name not in own}
     name = fields.text("name") or source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
-    return Kernel(name, source, point(settings), fields.text("target"), fields.integer("draws") or 1)
+    files = {key: Path(str(value)).expanduser() for key, value in settings.items() if key.endswith(FILE) and value}
+    settings |= {key: str(path.absolute()) for key, path in files.items()}
+    hashes = Point({key: _file_hash(path, fields.name(key)) for key, path in files.items()})
+    engine = fields.choice("engine", tuple(INTERFACES)) if fields.get("engine") and "engine" in own else None
+    if settings.get("package") and engine:
+        settings["package"] = str(Path(str(settings["package"])).expanduser().absolute())
+    return Kernel(
+        name, source, point(settings), fields.text("target"), fields.integer("draws") or 1, engine, Point(), hashes
+    )
+
+
+def _file_hash(path: Path, key: str) -> str:
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def check_applies(kernel: Fields, model: Model) -> None:
@@ -78,13 +98,22 @@ def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[s
                 Fields(case, "cases").integer(axis)
     if (signatures := _signatures(kernel.source)) is None:
         return
-    takes = signatures.get("run", {"**"})
+    takes = signatures["run"] | signatures.get("prepare", set())
     for knob in () if kernel.target or "**" in takes else experiment.space.knobs:
         if knob.partition(".")[0] not in takes:
             raise InputError(f"space.knobs.{knob}: run() has no such parameter. {suggest(knob, takes)}")
     conditions = (*experiment.space.constraints, *experiment.space.hints)
     asked = set[str]().union(*signatures.values(), *(condition.names for condition in conditions))
-    unmet = asked - {*axes, *experiment.values, *experiment.space.knobs, "device", "shared", "draw", "cases"}
+    unmet = asked - {
+        *axes,
+        *experiment.values,
+        *kernel.given,
+        *experiment.space.knobs,
+        "device",
+        "shared",
+        "draw",
+        "cases",
+    }
     given = {"cases": [] if "**" in signatures["inputs"] else axes, "kernel": list(kernel.settings)}
     for group, names in given.items():
         known = (set(names) & asked) | set(OWN_KEYS if group == "kernel" else ())
@@ -104,19 +133,26 @@ def _refuse_clashes(knobs: Iterable[str], axes: Collection[str], kernel: Kernel)
 
 def _signatures(source: str) -> dict[str, set[str]] | None:
     """Each function's parameters, or None where reading the file cannot tell."""
+    signatures = _functions_in(source)
+    return signatures if {"inputs", "reference", "run"} <= signatures.keys() else None
+
+
+def _functions_in(source: str) -> dict[str, set[str]]:
     spec = find_spec(source) if source.startswith(SHIPPED) else None
     path = Path(spec.origin if spec and spec.origin else source)
     if path.suffix != ".py":
-        return None
+        return {}
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path}, line {getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in FUNCTIONS]
-    if not {"inputs", "reference", "run"} <= {function.name for function in functions}:
-        return None
-    return {
-        function.name: {parameter.arg for parameter in (*function.args.args, *function.args.kwonlyargs)}
-        | ({"**"} if function.args.kwarg else set())
-        for function in functions
-    }
+    found = {}
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name in FUNCTIONS:
+            parameters = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
+            found[node.name] = parameters | ({"**"} if node.args.kwarg else set())
+        elif isinstance(node, ast.ImportFrom) and str(node.module).startswith(SHIPPED):
+            names = {alias.name for alias in node.names}.intersection(FUNCTIONS)
+            theirs = _functions_in(str(node.module)) if names else {}
+            found |= {name: theirs[name] for name in names & theirs.keys()}
+    return found

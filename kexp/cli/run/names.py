@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kexp.cli.run.overrides import key_of, value_of
+from kexp.cli.run.overrides import is_path_key, key_of, value_of
 
 MAX_NAME = 100
-IN_BASE = ("experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
+IN_BASE = ("kernel.package", "experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
 # Another value of any other key extends a run, or replaces it, so only a sweep over that key needs it in the name.
 DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay", "engine", "profile")
 BARE = ("strategy", "hardware", "space", "engine", "profile")
@@ -44,8 +44,8 @@ def sweep_name(job_names: Sequence[str]) -> str:
 
 def _part(key: str, value: str) -> str:
     value = value.strip("'\"")
-    if key in ("replay", "incumbent", "warm_start", "deployment.manifest"):
-        return f"{key}-{Path(value).name.partition('.')[0]}"
+    if is_path_key(key):
+        return f"{key.rpartition('.')[2]}-{Path(value).name.partition('.')[0]}"
     return value if key in BARE else f"{key.rpartition('.')[2]}_{value}"
 
 

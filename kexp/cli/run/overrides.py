@@ -10,7 +10,17 @@ from kexp.cli.groups import GROUPS, SUFFIXES, Groups
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError
 
-PATH_KEYS = ("out", "replay", "incumbent", "warm_start", "kernel.source", "model.config", "deployment.manifest")
+PATH_KEYS = (
+    "out",
+    "replay",
+    "incumbent",
+    "warm_start",
+    "kernel.source",
+    "kernel.package",
+    "model.config",
+    "deployment.manifest",
+)
+FILE = "_file"  # a kernel setting whose name ends in this is a path too
 COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says so
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
 
@@ -37,6 +47,10 @@ def _experiment_files(path: Path) -> list[Path]:
     return files
 
 
+def is_path_key(key: str) -> bool:
+    return key in PATH_KEYS or (key.startswith("kernel.") and key.endswith(FILE))
+
+
 def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
 
@@ -52,7 +66,7 @@ def for_hydra(override: str, multirun: bool) -> str:
         return override
     if key in (*GROUPS, "experiment") and not value.startswith("{"):
         return f"{key}={value}"
-    if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+    if is_path_key(key) and value != "null" and not value.startswith(("'", '"')):
         several = multirun and key != "out" and not _exists(value)  # the engines' file names have commas
         value = ",".join(map(quoted, value.split(",") if several else [value]))
     return f"++{key}={value}"

@@ -11,6 +11,7 @@ from kexp.cli.run.composer import first_lines
 from kexp.cli.run.deployment import choose_profile, model_keys
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
+from kexp.kernels.engines.package import INTERFACES
 from kexp.models.hf import read_model
 
 DECIDING = ("model", "engine", "hardware", "profile", "deployment", "dry_run", "replay")
@@ -24,6 +25,8 @@ def settle(config: DictConfig, groups: Groups, stated: Collection[str]) -> dict[
         is_named = config.hydra.runtime.choices.model in set(groups.options("model")) - {"none"}
         own = {key: value for key, value in model.values.items() if not is_named or f"model.{key}" in stated}
         _replace(config, "model", OmegaConf.merge(_literal(read_model(source)), _literal({"config": source} | own)))
+    if not config.engine.get("name") and (own := config.kernel.get("engine")) in INTERFACES:
+        _replace(config, "engine", {"name": own})
     if profile := choose_profile(Fields(resolved(config, DECIDING), ""), groups, stated):
         keys = model_keys(profile, for_experts=config.kernel.get("needs") == "moe")
         _replace(config, "model", _literal(resolved(config, ["model"])["model"] | keys))

@@ -16,11 +16,13 @@ from kexp.cli.groups import Groups
 from kexp.cli.main import report
 from kexp.cli.run.composer import Composer, swept_keys
 from kexp.cli.run.dry_run import describe
+from kexp.cli.run.engine_jobs import second_gemm, with_engines_tables
 from kexp.cli.run.files import ExperimentFile, register
 from kexp.cli.run.jobs import Job, Origin, make_job, placed
 from kexp.cli.run.names import job_name, sweep_name
 from kexp.cli.run.overrides import for_hydra, key_of, quoted, split_words, value_of, without_others_keys
 from kexp.cli.run.settle import resolved, settle
+from kexp.core import layout
 from kexp.core.errors import InputError, KexpError, NotApplicableError
 from kexp.core.folder import runs_under
 from kexp.core.point import spell
@@ -115,6 +117,9 @@ def _run_job(job: Job, folder: Path, started: float) -> int:
     if profile := job.experiment.deployment.get("profile"):
         precision = job.composed["model"].get("precision")
         print(f"Profile {profile}: one rank of {spell(job.experiment.sharding)}" + f" in {precision}" * bool(precision))
+    job, incumbents = with_engines_tables(job)
+    for line in incumbents:
+        print(line)
     if job.dry_run:
         print(*describe(job, folder), sep="\n")
         return 0
@@ -122,7 +127,11 @@ def _run_job(job: Job, folder: Path, started: float) -> int:
         start_supervisor(job.experiment.hardware)
     from kexp.cli.run.execute import execute  # imported while the supervisor imports torch
 
-    return execute(job, folder, started)
+    status = execute(job, folder, started)
+    if job.is_followed and not status:
+        print()
+        return execute(second_gemm(job, Run.read(folder)), folder / layout.DOWN, started)
+    return status
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,24 @@
+# The incumbent is the table that the engine would load, or else the kernel file's default().
+knobs:
+  BLOCK_SIZE_M: pow2 16..256
+  BLOCK_SIZE_N: pow2 32..256
+  BLOCK_SIZE_K: pow2 32..256
+  GROUP_SIZE_M: [1, 16, 32, 64]
+  num_warps: [4, 8]
+  num_stages: 2..5
+  USE_TMA: [false, true]
+hints:
+  # The operands' tiles must fit shared memory, and the accumulator the registers.
+  - >
+    (BLOCK_SIZE_M + BLOCK_SIZE_N) * BLOCK_SIZE_K * (1 if dtype == 'fp8' else 2)
+    * (num_stages if hardware.capability == 90 and BLOCK_SIZE_M >= 64 else num_stages - 1)
+    <= hardware.shared_memory
+  - BLOCK_SIZE_M * BLOCK_SIZE_N <= 128 * 32 * num_warps
+  - BLOCK_SIZE_K >= 64 or block_shape and block_shape[1] <= 64
+  # The kernel compiles anew for some batch sizes, so tiles that would be nearly all padding are not worth that.
+  - BLOCK_SIZE_M <= 64 or M * topk >= 8 * E * ep
+constraints:
+  # SGLang applies one scale to a whole step, and does not cut the step to the scales' block.
+  - not block_shape or block_shape[1] % BLOCK_SIZE_K == 0
+  # Its second GEMM has no TMA for per-tensor scales.
+  - not USE_TMA or hardware.vendor == 'nvidia' and hardware.capability >= 90 and (dtype != 'fp8' or block_shape)

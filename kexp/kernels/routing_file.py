@@ -1,0 +1,56 @@
+"""A file of recorded expert ids, one row a token: JSON, JSON lines, CSV, or NumPy's .npy."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kexp.core.errors import InputError
+from kexp.core.fields import whole
+from kexp.core.files import read_text
+
+
+def read_expert_ids(path: Path, experts: int, topk: int) -> list[list[int]]:
+    rows = []
+    for where, row in _rows(path):
+        ids = [whole(cell) for cell in row] if isinstance(row, list) else [row]
+        ids = ids[:topk] if ids[topk:] == [experts] else ids  # SGLang appends its fused shared expert
+        if len(ids) != topk or not all(type(one) is int and 0 <= one < experts for one in ids) or len(set(ids)) < topk:
+            raise InputError(
+                f"{path}, {where}: a token needs {topk} different ids from 0 to {experts - 1}; got {row!r:.80}"
+            )
+        rows.append(ids)
+    if not rows:
+        raise InputError(f"{path} has no expert ids")
+    return rows
+
+
+def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+    if path.suffix == ".npy":
+        table = _array(path)
+    elif re.match(r"\s*\[\s*\[", text := read_text(path)):
+        try:
+            table = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+    else:
+        lines = [
+            (number, re.findall(r"[^\s,;\[\]\"]+", line.partition("#")[0]))
+            for number, line in enumerate(text.splitlines(), 1)
+        ]
+        lines = [(number, cells) for number, cells in lines if cells]
+        has_header = bool(lines) and all(isinstance(whole(cell), str) for cell in lines[0][1])
+        yield from ((f"line {number}", cells) for number, cells in lines[has_header:])
+        return
+    yield from ((f"row {number}", row) for number, row in enumerate(table, 1))
+
+
+def _array(path: Path) -> Any:
+    import numpy as np  # the other forms need not wait for it
+
+    try:
+        array = np.load(path, allow_pickle=False)
+        return array.reshape(-1, array.shape[-1]).tolist()
+    except (ValueError, OSError, EOFError, IndexError) as error:
+        raise InputError(f"{path} is not an array of expert ids: {error}") from None
