@@ -10,6 +10,7 @@ from kexp.tables.loader import is_for_device
 
 PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SMALL = 1024  # a config tuned under this many tokens is bound by memory, and prefill is not
+POWERS_OF_TWO = (*moe.REQUIRED_KNOBS, "num_warps")
 LAUNCH_OPTIONS = ("SPLIT_K", engines.TMA, "num_ctas", "maxnreg")
 OTHER_MAKERS = {"waves_per_eu": "amd", "matrix_instr_nonkdim": "amd", "kpack": "amd", "grf_mode": "intel"}
 
@@ -42,11 +43,13 @@ def _entry_problems(subject: Subject, engine: str, key: str, entry: dict[str, ob
         yield f"the key '{key}' is not written as a whole number"
     if "BLOCK_SIZE_M" not in entry and not (engine == "vllm" and name and name.down):
         yield f"entry {key} has no tile sizes"
-    elif "BLOCK_SIZE_M" in entry and "GROUP_SIZE_M" not in entry and "grf_mode" not in entry and vendor:
+    elif "BLOCK_SIZE_M" in entry and "GROUP_SIZE_M" not in entry and "grf_mode" not in entry:
         yield f"entry {key} lacks GROUP_SIZE_M"
     for knob, value in entry.items():
         if knob in moe.KNOBS and (type(value) is not int or value < 1):
             yield f"entry {key} has {knob}={value!r}, which is no whole number above 0"
+        elif knob in POWERS_OF_TWO and isinstance(value, int) and value & (value - 1):
+            yield f"entry {key} has {knob}={value}, which is no power of two"
         elif knob in OTHER_MAKERS and vendor not in (None, OTHER_MAKERS[knob]):
             yield f"entry {key} has {knob}, which Triton refuses on this GPU"
         elif knob not in (*moe.KNOBS, *LAUNCH_OPTIONS, *OTHER_MAKERS) or (knob == "SPLIT_K" and engine == "sglang"):

@@ -93,7 +93,11 @@ def _launch(subject: Subject) -> Launch | str:
     if name.dtype not in COMPILED_DTYPES or name.per_channel:
         return "kexp compiles for 16-bit, per-tensor FP8 and block FP8 weights only"
     moe_shapes = subject.model.shapes().get("moe") if subject.model else None
-    values = Point(N=name.N, K=moe_shapes["K"] if moe_shapes else USUAL_K, block_shape=name.block_shape)
+    values = Point(
+        N=name.N,
+        K=moe_shapes["K"] if moe_shapes else USUAL_K,
+        block_shape=name.block_shape if all(name.block_shape or [0]) else None,
+    )
     values = Point(values, dtype=COMPILED_DTYPES[name.dtype], down=name.down)
     if subject.package:
         return Launch(subject.hardware, f"{subject.engine}_moe", values, subject.package.root)

@@ -26,9 +26,13 @@ def check_name(subject: Subject, engine: str) -> Iterator[Finding]:
     if (name := MoeName.parse(subject.path.name)) is None:
         yield Finding(Level.FAIL, "name", f"{engine} asks only for names like E=8,N=3584,device_name=NVIDIA_H200.json")
         return
+    if subject.model and not subject.model.moe:
+        yield Finding(Level.FAIL, "name", f"{subject.model.name} is dense, so its server asks for no MoE file")
+        return
     asked = _asked_for(subject, engine, name)
     problems = [*differences(name, asked, engine), *_spelling(subject.path, name, engine)]
-    if problems:
+    if problems or asked.filename(engine) != subject.path.name:
+        problems = problems or ["its name is spelt another way"]
         yield Finding(
             Level.FAIL,
             "name",
@@ -52,11 +56,12 @@ def differences(name: MoeName, asked: MoeName, engine: str) -> Iterator[str]:
             if is_alias
             else f"it is for {name.device or 'no device'}, not {asked.device}"
         )
-    if abs(name.E - asked.E) == 1:
+    is_off_by_one = abs(name.E - asked.E) == 1 and max(name.E, asked.E) % 2  # routed experts come in even numbers
+    if is_off_by_one:
         yield f"E is off by a shared expert, which {'SGLang fuses' if asked.E > name.E else 'is not fused here'}"
     elif (name.E, name.N) != (asked.E, asked.N):
         yield f"it is for E={name.E} and N={name.N}, so for another model, TP or EP"
-    if abs(name.E - asked.E) == 1 and name.N != asked.N:
+    if is_off_by_one and name.N != asked.N:
         yield f"it is for N={name.N}"
     if name.dtype != asked.dtype:
         unnamed = "16-bit weights, which have no dtype in the name"
@@ -82,7 +87,7 @@ def _asked_for(subject: Subject, engine: str, name: MoeName) -> MoeName:
         if subject.model.precision in ("bf16", "fp16", "fp32", "fp8"):
             return asked._replace(down=name.down)
         name = name._replace(E=asked.E, N=asked.N)
-    blocks = name.block_shape
+    blocks = name.block_shape if name.block_shape and all(name.block_shape) else None
     if engine == "vllm" and blocks and name.dtype == "fp8_w8a8" and name.N % blocks[0]:
         side = math.gcd(*blocks, name.N)
         blocks = (side, side) if side >= SMALLEST_BLOCK else blocks
@@ -122,8 +127,14 @@ def _back_end(subject: Subject, engine: str, name: MoeName) -> Iterator[Finding]
         yield Finding(Level.NOTE, "back end", "only the Triton runner reads it: --moe-runner-backend triton")
         return
     is_hopper = hardware is not None and hardware.capability == 90
-    if name.down and (name.block_shape != (128, 128) or name.dtype != "fp8_w8a8" or (hardware and not is_hopper)):
-        yield Finding(Level.FAIL, "back end", "vllm uses a _down file only for 128x128 block FP8, on Hopper")
+    # What the user has not said is taken to suit.
+    values = {"K": 4096, "ep": 1, **(model.shapes().get("moe", {}) if model else {}), "N": name.N}
+    values |= {"block_shape": name.block_shape, "dtype": "fp8" if name.dtype == "fp8_w8a8" else None}
+    if name.down and not engines.vllm_reads_down(values, hardware.capability if hardware else 90):
+        needs = "only for 128x128 block FP8, on Hopper, with a hidden size from 4,096 and no expert parallelism"
+        yield Finding(Level.FAIL, "back end", f"vllm uses a _down file {needs}")
+    elif name.down:
+        yield Finding(Level.NOTE, "back end", "vllm uses a _down file only while DeepGEMM's E8M0 scales are on")
     elif name.block_shape and name.dtype == "fp8_w8a8" and is_hopper and not (model and model.ep > 1):
         yield Finding(Level.OK, "back end", "vllm chooses Triton for block FP8 on Hopper, unless experts are parallel")
     else:

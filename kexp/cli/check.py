@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from importlib.metadata import version
@@ -27,6 +28,7 @@ from kexp.tables.loader import read_table, table_files
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
+    _refuse_nonsense(options)
     hardware = _hardware(options.hardware)
     model = options.model and load_model(options.model, tp=options.tp, ep=options.ep)
     log = options.log and read_text(options.log, lenient=True)
@@ -70,6 +72,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--log", type=Path, metavar="FILE", help="a server's log, to confirm the load")
     parser.add_argument("--json", action="store_true")
     return parser
+
+
+def _refuse_nonsense(options: argparse.Namespace) -> None:
+    if not options.model and (options.tp, options.ep) != (1, 1):
+        raise InputError("--tp and --ep shard a model. Name it with --model.")
+    if not re.fullmatch(r"\d+(\.\d+)+", options.triton):
+        raise InputError(f"--triton must be a version, such as 3.6.0; got '{options.triton}'")
+    if min(options.tokens or [1]) < 1:
+        raise InputError(f"--tokens must be at least 1; got {min(options.tokens)}")
 
 
 def _findings(subject: Subject, options: argparse.Namespace, log: str | None, fitter: Fitter) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from kexp.cli.main import command_parser, warn
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, suggest
 from kexp.core.point import Point, spell
-from kexp.models.engines import DEFAULT_ENGINE, ENGINES, objection, served_shapes
+from kexp.models.engines import DEFAULT_ENGINE, ENGINES, objection, served_shapes, sharding_doubt
 from kexp.models.hf import read_model
 from kexp.models.model import Model
 
@@ -32,6 +32,8 @@ def main(argv: list[str]) -> int:
     parts = served_shapes(model, options.engine)
     if refusal := objection(model, options.engine):
         warn(f"{refusal}. Shard the experts with --ep instead.")
+    if doubt := sharding_doubt(model):
+        warn(doubt)
     if options.json:
         print(
             json.dumps({part: parts.get(part) and {key: parts[part].get(key) for key in KEYS[part]} for part in KEYS})

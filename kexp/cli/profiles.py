@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--force", action="store_true", help="take the profile selected, even if it cannot run")
     parser.add_argument("--allow-low-memory", action="store_true", help="accept a profile that is short of memory")
     parser.add_argument("--order", type=Path, metavar="FILE", help="YAML with an `order:` to rank by")
-    parser.add_argument("--engine", type=str.lower, choices=ENGINES, help="for derived profiles")
+    parser.add_argument("--engine", type=str.lower, choices=ENGINES, help="only this engine's profiles")
     parser.add_argument("--precision", action="append", default=[], help="derive profiles in this one too")
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="what a derived profile's cache must hold")
     parser.add_argument("--json", action="store_true")
@@ -86,6 +86,9 @@ def _listing(options: argparse.Namespace) -> Listing:
     gpus = [] if hardware.is_interpreter else deployment_gpus(hardware, here, per_node, nodes)
     if (path := Path(options.source).expanduser()).suffix.lower() in SUFFIXES:
         profiles, order = read_manifest(path)
+        profiles = [one for one in profiles if options.engine in (None, (one.engine or options.engine or "").lower())]
+        if options.precision or kv_tokens:
+            raise InputError("--precision and --kv-tokens are for profiles derived from a model, not for a manifest's")
     else:
         precisions = [name for names in options.precision for name in names.split(",")]
         profiles, order = (

@@ -107,7 +107,8 @@ class Experiment:
     @property
     def values(self) -> dict[str, Any]:
         """What goes by name to the kernel's functions, besides the case."""
-        return {**(self.kernel.settings if self.kernel else {}), **self.shapes}
+        settings = self.kernel.settings if self.kernel else {}
+        return {**self.shapes, **{name: value for name, value in settings.items() if name not in self.shapes}}
 
     @property
     def context(self) -> dict[str, Any]:

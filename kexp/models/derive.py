@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kexp.core.dtypes import short_name
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, suggest
 from kexp.models.engines import DEFAULT_ENGINE, objection
 from kexp.models.model import Model, Size
 from kexp.models.profile import Profile
@@ -16,6 +16,8 @@ KV_TOKENS = 32_768
 USABLE = 0.9  # of a card, as vLLM's default has it; the rest is for activations and graphs
 SCALE_BITS = 0.5  # what group scales add to each weight of under 8 bits
 CACHE_BYTES = 2
+# What a checkpoint can be converted to, each with the capability from which a GPU has units for it.
+OTHER_PRECISIONS = {"fp32": 0, "bf16": 80, "fp16": 0, "fp8": 89, "int8": 0, "int4": 0, "mxfp4": 0, "nvfp4": 100}
 
 
 def derive_profiles(
@@ -29,9 +31,16 @@ def derive_profiles(
         )
     if not (allowed := dict.fromkeys(map(short_name, filter(None, [model.precision, *precisions])))):
         raise InputError(f"{model.name} has no dtype or torch_dtype field. Name the precision that it is served in.")
+    for name in allowed.keys() - {model.precision, *OTHER_PRECISIONS}:
+        raise InputError(f"unknown precision '{name}'. {suggest(name, OTHER_PRECISIONS)}")
     degrees = [tp for tp in DEGREES if tp <= max(gpus, ALWAYS_LISTED, model.ep) and tp % model.ep == 0]
     sharded = [replace(model, precision=name, tp=tp) for name in allowed for tp in degrees]
-    return [_profile(one, model.size, engine or DEFAULT_ENGINE, kv_tokens or KV_TOKENS) for one in sharded]
+    profiles = [_profile(one, model.size, engine or DEFAULT_ENGINE, kv_tokens or KV_TOKENS) for one in sharded]
+    # An engine runs a checkpoint's own precision on older cards too, by widening the weights.
+    return [
+        replace(p, least_capability=OTHER_PRECISIONS.get(str(p.precision))) if p.precision != model.precision else p
+        for p in profiles
+    ]
 
 
 def _profile(model: Model, size: Size, engine: str, kv_tokens: int) -> Profile:

@@ -7,7 +7,9 @@ from kexp.core.point import Point
 from kexp.models.model import Model
 
 SMALLEST_BLOCK = 32  # vLLM refines no further
-NEVER_FUSED = 384  # Kimi K2 has DeepSeek's fields and this many experts, and SGLang keeps its shared expert apart
+# SGLang decides this for each architecture, and for DeepSeek's also by the number of experts.
+FUSING = {"glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "qwen3_next"}
+FUSING_WITH_256 = {"deepseek_v3", "deepseek_v32", "glm_moe_dsa"}
 
 
 def _vllm(model: Model, moe: Point) -> Point:
@@ -19,7 +21,9 @@ def _vllm(model: Model, moe: Point) -> Point:
 
 def _sglang(model: Model, moe: Point) -> Point:
     """A lone shared expert joins the routed ones, as the last, and every token visits it."""
-    if not model.moe or model.moe.shared_experts != 1 or model.ep > 1 or model.moe.experts == NEVER_FUSED:
+    if not model.moe or model.moe.shared_experts != 1 or model.ep > 1:
+        return moe
+    if model.type not in (None, *FUSING, *(FUSING_WITH_256 if model.moe.experts == 256 else ())):
         return moe
     return Point(moe, E=moe["E"] + 1, topk=moe["topk"] + 1, fused_experts=1)
 
@@ -43,6 +47,17 @@ def objection(model: Model, engine: str | None) -> str | None:
         return None
     blocks = "x".join(map(str, moe["block_shape"]))
     return f"{engine or DEFAULT_ENGINE} refuses N={moe['N']}, which cuts the weights' {blocks} blocks"
+
+
+def sharding_doubt(model: Model) -> str | None:
+    """Engines count expert parallelism within their TP size, and kexp's two degrees multiply."""
+    if not model.moe or model.tp == 1 or model.ep == 1:
+        return None
+    own = f"tp={max(1, model.tp // model.ep)} ep={model.ep}"
+    return (
+        f"tp={model.tp} with ep={model.ep} spreads the experts over {model.tp * model.ep} GPUs. "
+        f"For a server of {max(model.tp, model.ep)} with expert parallelism, give {own}."
+    )
 
 
 def _cuts_blocks(model: Model, moe: Point) -> bool:

@@ -31,6 +31,7 @@ def model_block(content: Mapping[str, Any]) -> dict[str, Any]:
     config = TextConfig(content)
     dtype = config.inherited("dtype", "torch_dtype")
     block: dict[str, Any] = {
+        "type": config.inherited("model_type"),
         "dtype": dtype and short_name(dtype),  # kept as null, so that no kernel takes its default in its place
         **precision_keys(config.inherited("quantization_config")),
         "hidden_size": config.required("hidden size"),
@@ -50,13 +51,14 @@ def _moe(config: TextConfig) -> dict[str, Any] | None:
         return None
     experts = config.required("expert count", ", though the config routes tokens to experts")
     topk = config.required("experts a token", f", though the config has {experts} experts")
-    alike = not config.size("shared expert width") and not config.size("latent size")
+    width, shared_width = _expert_width(config), config.size("shared expert width")
+    shared = int(shared_width == width) if shared_width else config.size("n_shared_experts") or 0
     return {
         "experts": experts,
         "topk": topk,
-        "intermediate_size": _expert_width(config),
+        "intermediate_size": width,
         "latent_size": config.size("latent size"),
-        "shared_experts": (config.size("n_shared_experts") or 0) if alike else 0,
+        "shared_experts": 0 if config.size("latent size") else shared,
         "gated": config.get("mlp_hidden_act") not in UNGATED,
     }
 

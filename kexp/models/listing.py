@@ -25,6 +25,9 @@ class Cause(StrEnum):
     MEMORY = "low memory"
 
 
+FEATURES = ((Cause.LORA, "lora"), (Cause.STRIPPED, "stripped"))
+
+
 class Verdict(NamedTuple):
     profile: Profile
     cause: Cause | None
@@ -99,6 +102,9 @@ class Listing:
     def _nearest_miss(self) -> str:
         if not self.verdicts:
             return "None has the sharding, precision and engine that were asked for."
+        for cause, feature in FEATURES:
+            if getattr(self._request, feature) and not any(getattr(v.profile, feature) for v in self.verdicts):
+                return f"All are refused for {cause}: none is a {feature} profile. Only a manifest can have those."
         largest_gb = NOMINAL * max((gpu.total_bytes for gpu in self.gpus), default=0) / 2**30
 
         def distance(verdict: Verdict) -> tuple[int, float, int]:
@@ -112,7 +118,7 @@ class Listing:
         return f"{message}\nGPUs: {'; '.join(self.describe_gpus())}"
 
     def _judge(self, profile: Profile) -> tuple[Cause | None, str]:
-        for cause, feature in ((Cause.LORA, "lora"), (Cause.STRIPPED, "stripped")):
+        for cause, feature in FEATURES:
             if (has := getattr(profile, feature)) != getattr(self._request, feature):
                 return (
                     cause,
@@ -146,7 +152,8 @@ def _suits(profile: Profile, gpu: Gpu) -> bool:
     else:
         is_kind = not profile.gpu or goes_by(profile.gpu, gpu.name, gpu.pci_id)
     is_large = not gpu.total_bytes or (profile.memory_gb or 0) * 2**30 <= NOMINAL * gpu.total_bytes
-    return is_kind and is_large and profile.capability in (None, gpu.capability)
+    is_new = gpu.capability >= (profile.least_capability or 0)
+    return is_kind and is_large and is_new and profile.capability in (None, gpu.capability)
 
 
 def _is_free(profile: Profile, gpu: Gpu) -> bool:
@@ -157,4 +164,5 @@ def _is_free(profile: Profile, gpu: Gpu) -> bool:
 def _needs(profile: Profile) -> str:
     kind = profile.gpu or (profile.pci_id and family(profile.pci_id)) or profile.name_pattern or "GPU"
     capability = f" of capability {profile.capability / 10}" if profile.capability else ""
+    capability += f" of capability {profile.least_capability / 10} or more" if profile.least_capability else ""
     return f"{profile.gpus} x {kind}{capability}" + (f" of {profile.memory_gb:.0f} GiB" if profile.memory_gb else "")

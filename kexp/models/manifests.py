@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from kexp.core.dtypes import short_name
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, near_miss
 from kexp.core.fields import Fields
-from kexp.models.profile import Order, Profile, parse_order
+from kexp.models.engines import ENGINES
+from kexp.models.profile import ENGINE_ORDER, Order, Profile, parse_order
 
 OWN_KEYS = (
     "name",
@@ -85,7 +86,7 @@ def _own(entry: Fields) -> Profile:
     precision = entry.text("precision")
     profile = Profile(
         "",
-        engine=entry.text("engine"),
+        engine=_engine(entry),
         precision=precision and short_name(precision),
         tp=entry.integer("tp"),
         pp=entry.integer("pp"),
@@ -100,6 +101,14 @@ def _own(entry: Fields) -> Profile:
     if not (name := entry.text("name") or profile.description):
         raise InputError(f"{entry.path} is empty")
     return replace(profile, id=name)
+
+
+def _engine(entry: Fields) -> str | None:
+    """Any engine may be named, but a slip in one that kexp has rules for would cost its shapes."""
+    engine = (entry.text("engine") or "").lower()
+    if engine not in (known := (*ENGINES, *ENGINE_ORDER)) and (meant := near_miss(engine, known)):
+        raise InputError(f"{entry.name('engine')} is '{engine}'. Did you mean '{meant}'?")
+    return engine or None
 
 
 def _flag(fields: Fields, key: str) -> bool:

@@ -8,7 +8,20 @@ from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 from kexp.core.point import Point
 
-KEYS = ("name", "config", "dtype", "precision", "block_shape", "kv_dtype", "hidden_size", "heads", "moe", "mla", "size")
+KEYS = (
+    "name",
+    "config",
+    "type",
+    "dtype",
+    "precision",
+    "block_shape",
+    "kv_dtype",
+    "hidden_size",
+    "heads",
+    "moe",
+    "mla",
+    "size",
+)
 DEGREES = ("tp", "ep")
 
 
@@ -54,6 +67,8 @@ class Model:
     size: Size | None = None
     tp: int = 1
     ep: int = 1
+    type: str | None = None
+    """Hugging Face's `model_type`, for what an engine decides by name."""
 
     @classmethod
     def parse(cls, content: object) -> "Model | None":
@@ -75,6 +90,7 @@ class Model:
             size=_size(fields),
             tp=fields.integer("tp") or 1,
             ep=fields.integer("ep") or 1,
+            type=fields.text("type"),
         )
 
     def shapes(self) -> dict[str, Point]:

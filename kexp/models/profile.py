@@ -32,6 +32,7 @@ class Profile:
     pci_id: str | None = None
     name_pattern: str | None = None
     capability: int | None = None
+    least_capability: int | None = None
     least_gpus: int | None = None
     memory_gb: float | None = None
     """What it needs on each GPU, in GiB."""

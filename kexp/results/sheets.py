@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kexp.core.point import stated
 from kexp.core.trial import Timer, Trial
 from kexp.results.grids import as_csv
 from kexp.results.run import Run
@@ -25,8 +26,13 @@ def recording_csv(run: Run) -> str:
 
 
 def results_csv(runs: Sequence[Run], name_runs: bool = False) -> str:
-    records = [{"run": run.name, **record} for run in runs for record in result_records(run)]
-    return as_csv(records, [*(["run"] if name_runs else []), *_point_columns(records), *FOR_PEOPLE])
+    records = [
+        {"run": run.name, **record, **_prefixed("kernel", stated(run.provenance["settings"]))}
+        for run in runs
+        for record in result_records(run)
+    ]
+    settings = _point_columns(records, ("kernel.",))
+    return as_csv(records, [*(["run"] if name_runs else []), *_point_columns(records), *FOR_PEOPLE, *settings])
 
 
 def result_records(run: Run) -> list[Record]:
@@ -70,6 +76,6 @@ def _prefixed(prefix: str, values: Mapping[str, Any]) -> Record:
     return {f"{prefix}.{name}": value for name, value in values.items()}
 
 
-def _point_columns(records: Sequence[Record]) -> list[str]:
+def _point_columns(records: Sequence[Record], prefixes: Sequence[str] = ("case.", "config.")) -> list[str]:
     names = dict.fromkeys(name for record in records for name in record)
-    return [name for prefix in ("case.", "config.") for name in names if name.startswith(prefix)]
+    return [name for prefix in prefixes for name in names if name.startswith(prefix)]

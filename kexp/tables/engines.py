@@ -44,6 +44,7 @@ def as_launched(
 def vllm_reads_down(values: Mapping[str, Any], capability: int | None) -> bool:
     """As far as the shape and the card decide it. It also takes DeepGEMM's E8M0 scales, and no LoRA."""
     fits = values["K"] >= 4096 and values["N"] % 128 == 0 and values["ep"] == 1 and values.get("gated", True)
+    fits = fits and values.get("activation_dtype") != "fp16"
     return bool(fits and values["dtype"] == "fp8" and values.get("block_shape") == (128, 128) and capability == 90)
 
 

@@ -12,7 +12,6 @@ from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
 from kexp.core.point import Case, Config, Point, flatten, is_number, point, spell
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
-OPTIONAL_AXIS = "dtypes"
 
 
 class Rule(StrEnum):
@@ -125,7 +124,9 @@ class Table:
             known = {entry.case[axis] for entry in self.entries}
             if axis in case:
                 values[axis] = _plain(case[axis])
-            elif axis == OPTIONAL_AXIS and len(known) == 1:
+            elif len(known) == 1 and all(
+                isinstance(label, str) for label in known
+            ):  # a label that every entry has may go unsaid
                 values[axis] = next(iter(known))
             else:
                 raise InputError(f"a lookup in {self.name} needs {', '.join(self.axes)}; {axis} is missing")

@@ -52,6 +52,9 @@ def test_good_files_pass(check):
         ("E=8,N=64,device_name=NVIDIA_L40S.json", (), "it is for NVIDIA_L40S, not NVIDIA_H200"),
         (f"E=8,N=64,{H200}_down.json", (), "only for 128x128 block FP8"),
         (f"E=8,N=64,{H200}.json", ("--engine", "sglang"), "looks only in folders such as configs/triton_"),
+        (f"E=8,N=256,{BLOCKS}[128,128]_down.json", ("--model", "qwen3_30b_a3b"), "a hidden size from 4,096"),
+        (f"E=8,N=64,{BLOCKS}[0,128].json", (), "another block shape"),
+        (f"E=08,N=64,{H200}.json", (), "spelt another way"),
         ("mixtral.json", (), "asks only for names like"),
     ],
 )
@@ -65,6 +68,7 @@ def test_near_misses_are_explained(check, name, words, cause):
         ({"triton_version": "3.6.0", "1": SMALL}, "raises on the key triton_version"),
         ({"1": SMALL | {"time_us": 3}}, "has time_us, and every key becomes an argument"),
         ({"1": SMALL | {"num_warps": "4"}}, "num_warps='4'"),
+        ({"1": SMALL | {"num_warps": 3}}, "no power of two"),
         ({"1": SMALL | {"kpack": 2}}, "kpack, which Triton refuses on this GPU"),
         ({"1": SMALL | {"BLOCK_SIZE_K": 256}}, "which sglang computes wrongly"),
     ],

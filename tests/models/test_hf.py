@@ -65,6 +65,24 @@ def test_sglang_fuses_a_lone_shared_expert_under_pure_tp(shapes, words, E, topk)
 
 
 @pytest.mark.parametrize(
+    ("fields", "E"),
+    [
+        ({"model_type": "qwen3_next", "shared_expert_intermediate_size": 1536}, 129),
+        ({"model_type": "qwen3_5_moe", "shared_expert_intermediate_size": 1536}, 128),
+        ({"model_type": "glm4_moe", "n_shared_experts": 1}, 129),
+        ({"model_type": "deepseek_v3", "n_shared_experts": 1}, 128),
+        ({"model_type": "deepseek_v3", "n_shared_experts": 1, "num_experts": 256}, 257),
+    ],
+)
+def test_sglang_fuses_by_architecture(shapes, fields, E):
+    assert shapes(write_json("config.json", **QWEN_FP8 | fields), "--engine", "sglang")["moe"]["E"] == E
+
+
+def test_two_degrees_at_once_are_spelt_out(cli):
+    assert "over 64 GPUs" in cli("model", "deepseek_v3", "--tp", 8, "--ep", 8).stderr
+
+
+@pytest.mark.parametrize(
     "config",
     [
         MIXTRAL_LIKE,

@@ -101,6 +101,7 @@ def test_nims_order_whatever_the_order_of_the_input(listing, seed):
         (["--select", "VLLM-fp16-TP2"], "d"),
         (["--select", "default"], "e"),
         (["--lora"], "lora"),
+        (["--engine", "vllm"], "d"),
         (["--stripped"], "bare"),
         (["--select", "big", "--nodes", 2], "big"),
         (["--select", "h100", "--force"], "h100"),
@@ -171,6 +172,7 @@ def test_profiles_and_an_order_of_ones_own(listing):
         ({"profiles": [{"id": "a", "tags": {"tp": "two"}}]}, "profiles[0].tags.tp must be a whole number"),
         ({"profiles": [{"name": "a"}, {"name": "A"}]}, "two profiles have the id a"),
         ({"profiles": [{"name": "a"}], "order": {"tp": "up"}}, "ascending or descending"),
+        ({"profiles": [{"engine": "sgalng"}]}, "Did you mean 'sglang'"),
         ({"model_profile": "x", "manifest": []}, "one fixed profile"),
         ({"kernel": "matmul"}, "'kernel' is no profile"),
         ({}, "no profiles"),
@@ -185,5 +187,8 @@ def test_profiles_derived_from_a_model(listing):
     assert listing("mixtral_8x7b", "--hardware", "h100", "--gpus", 2)["runnable"] == ["vllm-bf16-tp2"]
     assert listing("mixtral_8x7b", "--hardware", "h100", "--precision", "fp8")["runnable"] == ["vllm-fp8-tp1"]
     assert listing("mixtral_8x7b", "--hardware", "mi300x", "--kv-tokens", 10**6, expect=1)["runnable"] == []
+    assert (
+        listing("mixtral_8x7b", "--hardware", "a100", "--gpus", 2, "--precision", "fp8")["selected"] == "vllm-bf16-tp2"
+    )
     assert listing("deepseek_v3", "--hardware", "h100", "--gpus", 8, expect=1)["selected"] is None
     assert listing("deepseek_v3", "--hardware", "h100", "--gpus", 8, "--nodes", 2)["selected"] == "vllm-fp8-tp16"

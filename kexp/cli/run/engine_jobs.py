@@ -9,6 +9,7 @@ from importlib.metadata import version
 from itertools import groupby, pairwise
 from pathlib import Path
 
+from kexp.cli.main import warn
 from kexp.cli.run.jobs import Job
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError
@@ -18,7 +19,7 @@ from kexp.kernels.engines.package import Package
 from kexp.results.run import Run
 from kexp.tables import engines
 from kexp.tables.loader import read_table
-from kexp.tables.moe import MoeName
+from kexp.tables.moe import KNOBS, MoeName
 from kexp.tables.table import Entry, Rule, Table
 
 ROW_TILE = "BLOCK_SIZE_M"
@@ -40,6 +41,9 @@ def with_engines_tables(job: Job) -> tuple[Job, list[str]]:
         down = beside if (beside := given.with_stem(f"{given.stem}_down")).is_file() else down
     table = job.in_use or (read_table(main) if main else None)
     said = [f"Incumbent: {table.name if table else f'the default of {kernel.engine}, which has no table for this'}"]
+    keys = {key for entry in (table.entries if table else ()) for key in entry.config}
+    if dropped := sorted(keys - {*KNOBS, engines.TMA, "SPLIT_K"}):
+        warn(f"the incumbent is raced without its {', '.join(dropped)}, so the engine's own use of it may be faster")
     if down and _reads_down(experiment):
         said.append(f"Incumbent for the second GEMM: {down}")
         kernel = replace(kernel, given=Point(down_table=_entries(read_table(down), experiment, down=True)))
@@ -63,8 +67,12 @@ def second_gemm(job: Job, main: Run) -> Job:
         return Point(first, USE_TMA=first[engines.TMA] and kernel.engine == "sglang")
 
     space = experiment.space
-    # Without TMA, vLLM takes the main entry, so only the incumbent need be tried that way.
-    hints = (*space.hints, Constraint("USE_TMA and K % BLOCK_SIZE_N == 0")) if kernel.engine == "vllm" else space.hints
+    # Without TMA, and at the sizes that it does not sort, vLLM takes the main entry: only that is tried.
+    hints = (
+        (*space.hints, Constraint("USE_TMA and K % BLOCK_SIZE_N == 0 and 4 * M * topk > E"))
+        if kernel.engine == "vllm"
+        else space.hints
+    )
     experiment = replace(
         experiment,
         kernel=replace(kernel, given=Point(main_table=winners)),

@@ -125,7 +125,7 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         {axis: root.section("lookup").choice(axis, RULES) for axis in root.section("lookup").values},
     )
     if kernel:
-        check_names(experiment, kernel, origin.undeclared)
+        check_names(experiment, kernel, root.section("kernel").section("choices"), origin.undeclared)
     if recording:
         return replace(experiment, space=Space(), cases=recording.cases)
     _check_runnable(experiment, origin.groups)
@@ -163,7 +163,9 @@ def _check_fp8(experiment: Experiment) -> None:
         raise InputError(
             "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use model.dtype=fp16."
         )
-    elif hardware.vendor == "nvidia" and (hardware.capability or FP8_CAPABILITY) < FP8_CAPABILITY:
+    elif hardware.vendor == "amd":
+        raise NotApplicableError("kexp has no FP8 for AMD GPUs, where the engines may use another 8-bit format")
+    elif (hardware.capability or FP8_CAPABILITY) < FP8_CAPABILITY:
         raise NotApplicableError(f"{hardware.name} has no FP8 units, so the engine would not use this kernel there")
 
 

@@ -40,7 +40,7 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
     elif not all(part.isidentifier() for part in source.split(".")):
         raise fields.refuse("source", "a .py file or a module's name")
     own = (*OWN_KEYS, *ENGINE_KEYS) if source.startswith(SHIPPED) else OWN_KEYS
-    settings = {name: _setting(fields, name) for name in fields.values if name not in own}
+    settings = {name: _setting(fields, name) for name in fields.values if name not in own and name[0] != "_"}
     name = fields.text("name") or source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
     files = {key: Path(str(value)).expanduser() for key, value in settings.items() if key.endswith(FILE) and value}
     settings |= {key: str(path.absolute()) for key, path in files.items()}
@@ -88,13 +88,15 @@ def _setting(fields: Fields, name: str) -> Any:
     return value
 
 
-def check_names(experiment: Experiment, kernel: Kernel, undeclared: Collection[str]) -> None:
+def check_names(experiment: Experiment, kernel: Kernel, choices: Fields, undeclared: Collection[str]) -> None:
     """`undeclared` has the keys that the command line set and no file of the user's has."""
     axes = list(experiment.cases[0])
     _refuse_clashes(experiment.space.knobs, axes, kernel)
-    if kernel.source.startswith(SHIPPED):  # all their axes are sizes
-        for case in experiment.cases:
-            for axis in axes:
+    for case in experiment.cases:
+        for axis in axes:
+            if choices.sequence(axis):
+                Fields(case, "cases").choice(axis, tuple(map(str, choices.sequence(axis))))
+            elif kernel.source.startswith(SHIPPED):  # their other axes are sizes
                 Fields(case, "cases").integer(axis)
     if (signatures := _signatures(kernel.source)) is None:
         return

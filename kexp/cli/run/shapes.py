@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from kexp.cli.main import warn
 from kexp.core.errors import InputError, NotApplicableError
 from kexp.core.experiment import Kernel
 from kexp.core.fields import Fields
 from kexp.core.point import Point, stated
 from kexp.kernels.routing_file import read_expert_ids
-from kexp.models.engines import ENGINES, objection, served_shapes
+from kexp.models.engines import ENGINES, objection, served_shapes, sharding_doubt
 from kexp.models.model import Model, parse_block_shape
 
 
@@ -31,6 +32,8 @@ def served(root: Fields, model: Model | None, kernel: Kernel | None, required: b
         settings.pop("block_shape", None)  # the engine may refine it, so it comes back as a shape
         if refusal := objection(model, engine):
             raise NotApplicableError(f"{refusal}. Shard the experts with model.ep instead.")
+        if not root.get("profile") and (doubt := sharding_doubt(model)):
+            warn(doubt)
         if model.moe and (file := settings.get("routing_file")):
             read_expert_ids(Path(file), model.moe.experts, model.moe.topk)
     parts = served_shapes(model, engine)

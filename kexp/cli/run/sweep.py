@@ -115,7 +115,7 @@ def _apart(jobs: Sequence[Named]) -> list[Named]:
 
 def _run_job(job: Job, folder: Path, started: float) -> int:
     if profile := job.experiment.deployment.get("profile"):
-        precision = job.composed["model"].get("precision")
+        precision = job.experiment.values.get("dtype")
         print(f"Profile {profile}: one rank of {spell(job.experiment.sharding)}" + f" in {precision}" * bool(precision))
     job, incumbents = with_engines_tables(job)
     for line in incumbents:

@@ -1,0 +1,41 @@
+# M counts rows, and N and K are the weights' dimensions. Forward sums over K, dX over N and dW over M.
+# The incumbent depends on the case, so it is the kernel file's default().
+knobs:
+  BLOCK_SIZE_M: pow2 16..256
+  BLOCK_SIZE_N: pow2 64..256
+  BLOCK_SIZE_K: pow2 64..256
+  num_warps: [4, 8]
+  num_stages: 2..7
+  use_tma_load_x: [false, true]
+  use_tma_load_w: [false, true]
+  use_tma_load_dy: [false, true]
+  use_tma_store: [false, true]
+  flatten: [false, true]
+  programs_per_sm: [0, 1, 2]
+runtime: [programs_per_sm]
+constraints:
+  - not (permute_x and permute_y)
+  # TMA moves whole tiles, so it cannot gather or scatter.
+  - not (use_tma_load_x and permute_x and product != 'dX')
+  - not (use_tma_load_dy and permute_y and product != 'forward')
+  - not (use_tma_store and (permute_y and product == 'forward' or permute_x and product == 'dX'))
+  # It came with Hopper, and needs rows of whole 16 bytes.
+  - >
+    not (use_tma_load_x or use_tma_load_w or use_tma_load_dy or use_tma_store)
+    or hardware.vendor == 'nvidia' and hardware.capability >= 90 and N % 8 == 0 and K % 8 == 0
+hints:
+  # A knob that no product of the mode has.
+  - not (use_tma_load_x and mode == 'dX' or use_tma_load_w and mode == 'dW' or use_tma_load_dy and mode == 'forward')
+  # Flattening needs several tiles a program, and Triton cannot do it where the sum's length varies, as dW's does.
+  - not flatten or programs_per_sm > 0 and mode != 'dW'
+  # The accumulator must fit the registers, and the operands' tiles shared memory. Where dW gathers, a row's number
+  # is loaded a step ahead of the row, so it takes two stages to add a buffer.
+  - >
+    BLOCK_SIZE_M * BLOCK_SIZE_N * BLOCK_SIZE_K <= 128 * 32 * num_warps
+    * (BLOCK_SIZE_K if product == 'forward' else BLOCK_SIZE_N if product == 'dX' else BLOCK_SIZE_M)
+  - >
+    2 * (cdiv(num_stages, 2) if product == 'dW' and (permute_x or permute_y)
+    else num_stages - (BLOCK_SIZE_M < 64 and product != 'dW' or hardware.capability != 90))
+    * (BLOCK_SIZE_K * (BLOCK_SIZE_M + BLOCK_SIZE_N) if product == 'forward'
+    else BLOCK_SIZE_N * (BLOCK_SIZE_M + BLOCK_SIZE_K) if product == 'dX'
+    else BLOCK_SIZE_M * (BLOCK_SIZE_N + BLOCK_SIZE_K)) <= hardware.shared_memory
