@@ -16,6 +16,7 @@ seed: 0
 budget: {configs: null, seconds: null}
 incumbent: null
 warm_start: null
+retime: null
 replay: null
 
 profile: null
@@ -32,7 +33,7 @@ deployment:
   force: false
 
 check: {rtol: null, atol: null}
-timing: {cache: cold}
+timing: {cache: cold, warmup_rounds: 0, rounds: null, repeats: 1, average: median, clock_mhz: null}
 timeout: {compile_s: 120, run_s: 30}
 compile: {workers: null}
 
@@ -40,6 +41,7 @@ lookup: {}
 out: null
 fresh: false
 dry_run: false
+parallel: 1
 tracking: {enabled: true}
 
 # A job's files are in its run folder, so Hydra needs no folders of its own.

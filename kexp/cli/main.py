@@ -12,19 +12,23 @@ from kexp.core.errors import InputError, KexpError, suggest
 from kexp.core.version import __version__
 
 COMMANDS = {
-    "run": "tune or benchmark a kernel",
+    "run": "tune or benchmark kernels and servers",
     "export": "write runs' tables as the files that an engine loads",
     "lookup": "print a table's config for a case",
     "ui": "show runs in MLflow's UI",
     "model": "print the kernel shapes of a model",
     "profiles": "rank the ways to deploy a model on some GPUs",
     "check": "say whether an engine will load a table, and whether it fits and is current",
+    "compare": "say which cases got faster or slower between two runs or suites",
 }
 INTERRUPTED = 130
+
+_noted: set[str] = set()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    _noted.clear()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
     try:
         with warnings.catch_warnings():
@@ -51,6 +55,13 @@ def report(error: KexpError | OSError) -> int:
 
 def warn(message: str) -> None:
     print(f"kexp: warning: {message}", file=sys.stderr)
+
+
+def note_once(message: str) -> None:
+    """For what every file of a suite would repeat."""
+    if message not in _noted:
+        _noted.add(message)
+        print(f"kexp: note: {message}", file=sys.stderr)
 
 
 def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:

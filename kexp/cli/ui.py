@@ -6,6 +6,7 @@ from pathlib import Path
 from kexp.cli.main import command_parser, report
 from kexp.core.errors import KexpError
 from kexp.core.folder import find_runs, runs_under
+from kexp.core.layout import SUITE
 from kexp.results.store import DEFAULT_FOLDER, Store
 from kexp.results.tracker import Tracker
 from kexp.results.ui import runs_page, serving
@@ -18,6 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--log-only", action="store_true", help="log the runs, and start no server")
     options = parser.parse_intermixed_args(argv)
     folders = find_runs(options.runs) if options.runs else runs_under(DEFAULT_FOLDER)
+    folders += [folder for folder in dict.fromkeys(run.parent for run in folders) if (folder / SUITE).exists()]
     tracker = Tracker(store := Store.from_environment())
     experiment_id = tracker.experiment_id()
     status = max((_log(tracker, folder) for folder in folders), default=0)

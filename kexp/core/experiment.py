@@ -23,6 +23,8 @@ class Hardware:
     bandwidth_tb_s: float | None = None
     tflops: float | None = None
     """Dense 16-bit matrix rate."""
+    slurm: Point = field(default_factory=Point)
+    """Settings of Hydra's Slurm launcher that get this card."""
     uuid: str | None = None
     """Set once a card of this machine is chosen."""
 
@@ -79,6 +81,23 @@ class Method:
     compile_s: float = 120.0
     run_s: float = 30.0
     compile_workers: int | None = None
+    warmup_rounds: int = 0
+    rounds: int | None = None
+    """Of the finals. By default, as many as the kernel's speed allows."""
+    repeats: int = 1
+    """Launches that each of those rounds takes the mean of."""
+    takes_mean: bool = False
+    """Over the rounds, in the median's place."""
+
+    @property
+    def sampling(self) -> str:
+        """What differs from the default, in words."""
+        counts = {
+            "warm-up rounds": self.warmup_rounds,
+            "rounds": self.rounds,
+            "repeats": self.repeats > 1 and self.repeats,
+        }
+        return "".join(f", {count} {what}" for what, count in counts.items() if count) + ", mean" * self.takes_mean
 
     @property
     def timeout_reasons(self) -> tuple[str, str]:
@@ -96,8 +115,8 @@ class Experiment:
     model: str | None = None
     sharding: Point = field(default_factory=Point)
     shapes: Point = field(default_factory=Point)
-    deployment: Point = field(default_factory=Point)
-    """For the provenance: the engine and the profile that the shapes follow, and which engines they suit."""
+    labels: Point = field(default_factory=Point)
+    """For the provenance alone: the engine, the profile, the file that it came from, and the like."""
     search: Search = Search()
     method: Method = Method()
     seed: int = 0

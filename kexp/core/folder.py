@@ -38,10 +38,10 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def set_aside(folder: Path) -> Path | None:
+def set_aside(folder: Path, more: Iterable[str] = ()) -> Path | None:
     """Move kexp's files to a dated sibling, and leave anything else where it is."""
-    manifest = folder / layout.MANIFEST
-    present = [folder / name for name in CONTENTS if (folder / name).exists()]
+    manifest, ours = folder / layout.MANIFEST, {*CONTENTS, *more}
+    present = [path for path in folder.iterdir() if path.name in ours]
     if not present and not manifest.exists():
         return None
     sibling = _new_sibling(folder.resolve())

@@ -11,6 +11,7 @@ SUMMARY = "summary.md"
 RESULTS = "results.csv"
 AUTOTUNE = "autotune"
 DOWN = "down"  # a run folder of its own, for the second GEMM of an MoE layer
+SUITE = "suite.json"
 LOG = "worker.log"
 LOCK = ".lock"
 

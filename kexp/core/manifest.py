@@ -22,6 +22,9 @@ class Row(NamedTuple):
     floor_us: float | None = None
     added: bool = False
     """kexp added it between two of the cases asked for."""
+    moved_bytes: float | None = None
+    retimed: Config | None = None
+    """The entry of the table that is being timed again."""
 
 
 class Gaps(NamedTuple):
@@ -53,6 +56,8 @@ class Manifest:
     gaps: Gaps | None = None
     finished: bool = False
     wall_s: float | None = None
+    disturbances: tuple[str, ...] = ()
+    """What may have made the times untrue."""
 
     def write(self, path: Path) -> None:
         nested = {"rows": [row._asdict() for row in self.rows], "gaps": self.gaps and self.gaps._asdict()}

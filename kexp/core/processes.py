@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
 
@@ -57,3 +58,11 @@ def end_with(parent: int, how: signal.Signals) -> None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def write_output_to(log: Path) -> None:
+    """A failing compiler prints pages of IR. That belongs in the run folder, not on the terminal."""
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from kexp.core.errors import InputError, NotApplicableError
 from kexp.core.experiment import Hardware
 from kexp.core.fields import Fields
+from kexp.core.point import point
 from kexp.hardware.detect import Gpu
 
 # Bytes of shared memory that one block may ask for, by compute capability, for cards with no file in conf/hardware.
@@ -29,6 +30,7 @@ def parse_hardware(content: object) -> Hardware:
         memory_gb=given.number("memory_gb"),
         bandwidth_tb_s=given.number("bandwidth_tb_s"),
         tflops=given.number("tflops"),
+        slurm=point(given.section("slurm").values),
     )
 
 

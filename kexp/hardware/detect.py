@@ -21,11 +21,12 @@ class Gpu:
     total_bytes: int
     free_bytes: int
     vendor: str = "nvidia"
+    clock_mhz: int | None = None
 
 
 def visible_gpus() -> list[Gpu]:
     """In the order of CUDA_VISIBLE_DEVICES. With no driver there are none."""
-    with _nvml() as nvml:
+    with nvml_session() as nvml:
         gpus = list(_readable(nvml)) if nvml else []
     if not gpus:
         return [Gpu(**card) for card in amd_cards()]
@@ -35,7 +36,7 @@ def visible_gpus() -> list[Gpu]:
 
 @cache
 def driver_version() -> str | None:
-    with _nvml() as nvml:
+    with nvml_session() as nvml:
         return str(nvml.nvmlSystemGetDriverVersion()) if nvml else None
 
 
@@ -66,11 +67,14 @@ def _read(nvml: Any, index: int) -> Gpu:
     except nvml.NVMLError:  # a card that shares the host's memory has no figure of its own
         total = free = 0
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", 10 * major + minor, total, free)
+    clock = None
+    with suppress(nvml.NVMLError):
+        clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
+    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", 10 * major + minor, total, free, clock_mhz=clock)
 
 
 @contextmanager
-def _nvml() -> Iterator[Any]:
+def nvml_session() -> Iterator[Any]:
     import pynvml  # as slow to import as the rest of a table lookup
 
     try:

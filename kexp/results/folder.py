@@ -8,6 +8,7 @@ from kexp.core import layout
 from kexp.core.files import write_json, write_text
 from kexp.results.run import Run
 from kexp.results.sheets import results_csv
+from kexp.results.suite import Suite, suite_csv, summarise_suite
 from kexp.results.summary import summarise, summarise_sweep
 
 
@@ -27,6 +28,15 @@ def write_sweep(parent: Path, runs: Sequence[Run], others: Sequence[tuple[str, s
     write_text(parent / layout.RESULTS, results_csv(runs, name_runs=True))
     write_text(parent / layout.SUMMARY, "\n".join([overview, *(f"#{summarise(run)}" for run in runs)]))
     return overview
+
+
+def write_suite(suite: Suite) -> str:
+    """Returns the summary."""
+    runs = suite.runs()
+    write_text(suite.folder / layout.RESULTS, suite_csv(runs))
+    write_text(suite.folder / layout.SUMMARY, summary := summarise_suite(suite, runs))
+    suite.write()
+    return summary
 
 
 def _write_choices(run: Run) -> None:

@@ -136,7 +136,8 @@ class Run:
 
     def table_json(self) -> dict[str, Any]:
         manifest = self.manifest
-        state = {"timer": manifest.timer, "created": manifest.created, "finished": manifest.finished}
+        state: dict[str, Any] = {"timer": manifest.timer, "created": manifest.created, "finished": manifest.finished}
+        state |= {"disturbances": manifest.disturbances} if manifest.disturbances else {}
         table = Table(
             self.name,
             {axis: Rule(rule) for axis, rule in manifest.axes.items()},

@@ -7,13 +7,17 @@ from kexp.core.manifest import Row
 from kexp.core.point import spell, stated
 from kexp.core.trial import Phase, Status, Timer
 from kexp.results.grids import escape, markdown
+from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
+from kexp.results.suite import suite_table
 
 REASONS_SHOWN = 5
 
 
 def summarise(run: Run) -> str:
     blocks = [f"# {escape(run.name)}", "\n".join(_context(run)), _winners(run), "\n".join(_findings(run))]
+    if "operator" in run.provenance["settings"]:
+        blocks.append(suite_table([run]))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -99,6 +103,10 @@ def _findings(run: Run) -> Iterator[str]:
     took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
     yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
     yield from _failures(run)
+    yield from (f"- **{disturbance}.** Times may be off." for disturbance in run.manifest.disturbances)
+    if any(row.retimed for row in run.manifest.rows):
+        stale = [f"- **{line}.**" for line in stale_entries(run)]
+        yield from stale or ["- The table is still good: no entry fails, or is slower than the incumbent."]
     if run.held:
         yield f"- **{len(run.held)} cases keep their incumbent untimed**: the run ended before it was reached."
     for row in run.unsolved[:REASONS_SHOWN]:

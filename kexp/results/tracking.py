@@ -28,6 +28,7 @@ from kexp.results import plots
 from kexp.results.run import Result, Run
 from kexp.results.sheets import result_records
 from kexp.results.store import SQLITE, Store
+from kexp.results.suite import Suite, records, summarise_suite
 from kexp.results.summary import summarise
 
 RUN_TAG = "kexp.run"
@@ -69,8 +70,12 @@ class Records:
         return self._experiment
 
     def log(self, folder: Path) -> bool:
+        if (folder / layout.SUITE).exists():
+            return self._log_suite(Suite.read(folder))
         run = Run.read(folder)
-        state = hashlib.sha256(json.dumps([len(run.trials), run.manifest.rows, run.manifest.finished]).encode())
+        # Stores hold this hash, so it must not change when a row gains a field.
+        rows = [[row.case, row.key, row.incumbent, row.floor_us, row.added] for row in run.manifest.rows]
+        state = hashlib.sha256(json.dumps([len(run.trials), rows, run.manifest.finished]).encode())
         with self._lock():
             parent, logged_state = self._find_or_create(run)
             if logged_state == state.hexdigest():
@@ -84,6 +89,32 @@ class Records:
                 self._client.log_artifacts(parent, drafts)
             self._client.set_terminated(parent, "FAILED" if run.unsolved else "FINISHED")
             self._client.set_tag(parent, STATE_TAG, state.hexdigest())
+        return True
+
+    def _log_suite(self, suite: Suite) -> bool:
+        """A run with the suite's table, and a child for each of its rows."""
+        runs = suite.runs()
+        rows = records(runs)
+        with self._lock():
+            for unfinished in self._tagged(RUN_TAG, suite.id):
+                if STATE_TAG in unfinished.data.tags:
+                    return False
+                for logged in (*self._tagged(PARENT_TAG, unfinished.info.run_id), unfinished):
+                    self._client.delete_run(logged.info.run_id)
+            where = ", ".join(dict.fromkeys(map(_where, runs)))
+            note = {"mlflow.note.content": summarise_suite(suite, runs)[:MAX_NOTE]}
+            parent = self._create_run(f"{suite.folder.name} suite ({where})", {RUN_TAG: suite.id, **TABLE_TAG, **note})
+            self._client.log_text(parent, pd.DataFrame(rows).to_json(orient="split", index=False), TRIALS)
+            for name in (layout.SUMMARY, layout.RESULTS):
+                self._client.log_artifact(parent, str(suite.folder / name))
+            for row in (row for row in rows if row.get("sample", 1) == 1):
+                child = self._create_run(f"{row['source']} {row['parameters']}", {PARENT_TAG: parent})
+                texts = {key: value for key, value in row.items() if isinstance(value, str)}
+                prefix = "interpreter_" * (row["timer"] == Timer.INTERPRETER)
+                self._log_batch(child, {prefix + key: row[key] for key in row.keys() - texts.keys()}, texts, {})
+                self._client.set_terminated(child, "FINISHED" if row["status"] == "ok" else "FAILED")
+            self._client.set_terminated(parent)
+            self._client.set_tag(parent, STATE_TAG, suite.id)
         return True
 
     def _lock(self) -> AbstractContextManager[object]:
@@ -177,7 +208,11 @@ def _title(run: Run) -> str:
     """The run list shows little but the start of each name, so the model and its sharding come first."""
     kernel = run.provenance["kernel"]
     name = f"{run.name.removeprefix(f'{kernel}-')} {kernel}" if run.name.startswith(f"{kernel}-") else run.name
-    return f"{name} ({run.provenance['device'] if run.manifest.timer is Timer.GPU else run.manifest.timer})"
+    return f"{name} ({_where(run)})"
+
+
+def _where(run: Run) -> str:
+    return str(run.provenance["device"] if run.manifest.timer is Timer.GPU else run.manifest.timer)
 
 
 def _for_the_ui(trials: pd.DataFrame) -> pd.DataFrame:

@@ -33,8 +33,8 @@ def judge(trials: Sequence[Trial], incumbent: Config | None) -> list[Trial]:
     winner = min(trials, key=lambda trial: trial.time)
     verdict = Verdict(tuple(trial.config for trial in trials), incumbent)
     if holder := next((trial for trial in trials if trial.config == incumbent), None):
-        gain = gain_over(holder, winner)
-        if gain.low <= 1 or gain.ratio < MIN_GAIN:
+        gain = None if winner is holder else gain_over(holder, winner)
+        if gain is None or gain.low <= 1 or gain.ratio < MIN_GAIN:
             winner, gain = holder, Gain(1.0, 1.0, 1.0)
         verdict = replace(verdict, incumbent_us=holder.time, gain=gain)
     return [*(trial for trial in trials if trial is not winner), replace(winner, verdict=verdict)]

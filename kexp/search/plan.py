@@ -14,10 +14,20 @@ from kexp.tables.table import Table
 
 
 class Plan:
-    """`in_use` is a table to race against, and `seed_table` one whose winners are tried early."""
+    """`in_use` is a table to race against, and `seed_table` one whose winners are tried early.
 
-    def __init__(self, experiment: Experiment, bench: Bench, in_use: Table | None, seed_table: Table | None) -> None:
-        self.experiment, self._in_use = experiment, in_use
+    With `retimed`, there is no search: each case races that table's entry against its incumbent.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        bench: Bench,
+        in_use: Table | None,
+        seed_table: Table | None,
+        retimed: Table | None = None,
+    ) -> None:
+        self.experiment, self._in_use, self._retimed = experiment, in_use, retimed
         facts = {case: bench.survey(case) for case in experiment.cases}
         space, only = experiment.space, None
         if (own := bench.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
@@ -32,11 +42,19 @@ class Plan:
                 raise InputError(f"lookup.{axis} is no axis of the table. {suggest(axis, self.rows[0].key)}")
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
         self.seeds = self._seeds(seed_table) if seed_table else []
+        if retimed:
+            pairs = {
+                row.case: CaseFacts(allowed=tuple(filter(None, (row.retimed, row.incumbent)))) for row in self.rows
+            }
+            self.problem = replace(self.problem, space=replace(space, hints=(), runtime=()), only=_limits(pairs))
+            self.seeds = list(dict.fromkeys(row.retimed for row in self.rows if row.retimed))
 
     def row(self, case: Case, facts: CaseFacts) -> Row:
         key = case if facts.key is None else facts.key
         floor_us = self.experiment.hardware.floor_us(facts.flops, facts.bytes)
-        return Row(case, key, self._incumbent(case, key, facts), floor_us)
+        incumbent = self._incumbent(case, key, facts)
+        retimed = self._entry(self._retimed, {**case, **key}, incumbent or Point())
+        return Row(case, key, incumbent, floor_us, moved_bytes=facts.bytes, retimed=retimed)
 
     def trials_for(self, base: Config) -> dict[Config, list[Case]]:
         """Each config of this base, with the cases to time it on. No hint keeps an incumbent from its own case."""
@@ -54,24 +72,26 @@ class Plan:
         own = None if facts.default is None else space.narrow(facts.default)
         defaults = [own] if self.experiment.search.strategy == "autotune" else [self.default, own]
         default = next((config for config in defaults if config is not None), Point())
-        choices = [config for config in (self._entry_in_use({**case, **key}, default), *defaults) if config is not None]
+        choices = [
+            config for config in (self._entry(self._in_use, {**case, **key}, default), *defaults) if config is not None
+        ]
         return next(
             (config for config in choices if space.is_whole(config) and self.problem.allows(config, case)), None
         )
 
-    def _entry_in_use(self, values: Mapping[str, object], default: Config) -> Config | None:
-        if self._in_use is None:
+    def _entry(self, table: Table | None, values: Mapping[str, object], default: Config) -> Config | None:
+        if table is None:
             return None
-        name, space = self._in_use.name, self.problem.space
-        if strange := [axis for axis in self._in_use.axes if axis not in values]:
-            raise InputError(f"incumbent={name} is keyed by {', '.join(strange)}, and the cases by {', '.join(values)}")
+        name, space = table.name, self.problem.space
+        if strange := [axis for axis in table.axes if axis not in values]:
+            raise InputError(f"{name} is keyed by {', '.join(strange)}, and the cases by {', '.join(values)}")
         try:
-            entry = flatten(self._in_use.find({axis: values[axis] for axis in self._in_use.axes}).config)
+            entry = flatten(table.find({axis: values[axis] for axis in table.axes}).config)
         except NoConfigError:
             return None
         config = space.narrow(entry) if space.narrow(entry) in space else space.narrow({**default, **entry})
         if not entry.keys() & space.knobs.keys() or not space.is_whole(config):
-            raise InputError(f"incumbent={name} sets {', '.join(entry)}, and the knobs are {', '.join(space.knobs)}")
+            raise InputError(f"{name} sets {', '.join(entry)}, and the knobs are {', '.join(space.knobs)}")
         return config
 
     def _seeds(self, table: Table) -> list[Config]:

@@ -84,17 +84,25 @@ class Races:
         if _was_run(standing, rivals, row.incumbent, phase):
             return [standing.raced[config] for config in rivals]
         round_us = self._launches_per_sample * sum(standing.searched[c].time for c in rivals if c in standing.searched)
-        rounds = between.ROUNDS if phase is Phase.PROBE else finals.rounds_for(round_us)
+        rounds = between.ROUNDS if phase is Phase.PROBE else self._rounds(round_us, len(rivals))
         if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
             return []
         trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds, phase)]
         self.record(finals.judge(trials, row.incumbent) if trials[0].ok else trials)
         return trials if trials[0].ok else []
 
+    def _rounds(self, round_us: float, rivals: int) -> int:
+        """One round cannot tell two rivals apart."""
+        return max(self.plan.experiment.method.rounds or finals.rounds_for(round_us), min(rivals, 2))
+
     @property
     def _launches_per_sample(self) -> int:
         kernel = self.plan.experiment.kernel
-        return 0 if kernel is None or self.bench.timer is Timer.REPLAY else kernel.draws
+        return (
+            0
+            if kernel is None or self.bench.timer is Timer.REPLAY
+            else kernel.draws * self.plan.experiment.method.repeats
+        )
 
 
 def _was_run(standing: Standing, rivals: Sequence[Config], incumbent: Config | None, phase: Phase) -> bool:

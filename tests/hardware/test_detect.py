@@ -31,6 +31,7 @@ def three_cards(monkeypatch):
         "DeviceGetUUID": lambda index: f"GPU-{'abc'[index]}123",
         "DeviceGetCudaComputeCapability": lambda index: (8, 9) if index == 2 else (9, 0),
         "DeviceGetPciInfo": lambda index: SimpleNamespace(pciDeviceId=0x233010DE + (index << 16)),
+        "DeviceGetMaxClockInfo": lambda *_: 1980,
         "DeviceGetMemoryInfo": lambda _: SimpleNamespace(total=80 * 2**30, free=79 * 2**30),
     }
     for name, answer in answers.items():

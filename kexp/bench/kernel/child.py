@@ -43,6 +43,10 @@ class Child:
             connection.send((method, arguments))
         return await self._answer(connection, on_item)
 
+    def reassign(self, build: Callable[[Reporter], object], limits_s: Mapping[Stage, float]) -> None:
+        """For the next process. One that lives on has to be told of the change by a call."""
+        self._build, self._limits_s = build, limits_s
+
     def kill(self) -> int:
         """End the process and all that it started. Returns its exit code."""
         if self._process is None:

@@ -34,8 +34,9 @@ def start_supervisor(hardware: Hardware) -> Helper:
 
 
 class KernelBench:
-    def __init__(self, experiment: Experiment, log: Path) -> None:
-        self._experiment = experiment
+    def __init__(self, experiment: Experiment, log: Path, keep: bool = False) -> None:
+        """With `keep`, the worker lives on for the next job."""
+        self._experiment, self._keep = experiment, keep
         interpreted = experiment.hardware.is_interpreter
         # Where cores are plenty the worker gets one to itself: everything waits for it.
         compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores() - (usable_cores() > 4)
@@ -50,7 +51,7 @@ class KernelBench:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._request("close", until="closed")
+            self._request("close", self._keep, until="closed")
         else:  # its state is unknown, so the next job gets a new one
             self._supervisor.stop()
         self._sender.shutdown(cancel_futures=True)
@@ -58,9 +59,15 @@ class KernelBench:
     @property
     def provenance(self) -> Mapping[str, str | None]:
         hardware, cache = self._experiment.hardware, "cold" if self._experiment.method.cold_cache else "warm"
+        sampling = self._experiment.method.sampling
         if hardware.is_interpreter:
-            return {"device": "Triton interpreter", "driver": None, "timing": "wall clock", **self._description[0]}
-        timing = f"device events, {cache} L2"
+            return {
+                "device": "Triton interpreter",
+                "driver": None,
+                "timing": f"wall clock{sampling}",
+                **self._description[0],
+            }
+        timing = f"device events, {cache} L2{sampling}"
         return {"device": hardware.device_name, "driver": driver_version(), "timing": timing, **self._description[0]}
 
     @property

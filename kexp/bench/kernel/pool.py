@@ -14,11 +14,19 @@ from kexp.core.experiment import Kernel
 
 class CompilePool:
     def __init__(self, kernel: Kernel, size: int, limits_s: Mapping[Stage, float]) -> None:
-        self._compilers = [Child(partial(Compiler, kernel), limits_s) for _ in range(size)]
-        self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
-        for compiler in self._compilers:
-            self._idle.put_nowait(compiler)
+        self._make, self._limits_s = partial(Compiler, kernel), limits_s
         self._builds: dict[str, asyncio.Task[Fault | None]] = {}
+        self._employ([Child(self._make, limits_s) for _ in range(size)])
+
+    def take_over(self, last: "CompilePool") -> None:
+        for compiler in last._compilers:
+            compiler.reassign(self._make, self._limits_s)
+        self._employ(last._compilers)
+
+    def _employ(self, compilers: list[Child]) -> None:
+        self._compilers, self._idle = compilers, asyncio.LifoQueue[Child]()
+        for compiler in compilers:
+            self._idle.put_nowait(compiler)
 
     async def wake(self) -> None:
         """Fork the compilers and load the kernel file now, while the worker is opening the device."""

@@ -30,6 +30,10 @@ def read(rounds: Rounds) -> Reading:
     return Reading(fmean(medians), medians[0])
 
 
+def average(rounds: Rounds, takes_mean: bool) -> float:
+    return fmean(map(fmean, rounds)) if takes_mean else read(rounds).time_us
+
+
 def is_behind(first_sample_us: float, leader: Reading) -> bool:
     """Whether one sample of the first draw already rules a config out. Most configs end here."""
     return first_sample_us > BEHIND * max(leader)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kexp.bench.kernel.child import Child
@@ -14,9 +15,10 @@ from kexp.bench.kernel.faults import Fault, Stage
 from kexp.bench.kernel.pool import CompilePool
 from kexp.bench.kernel.station import Station
 from kexp.core.errors import KexpError
-from kexp.core.experiment import Experiment
+from kexp.core.experiment import Experiment, Kernel
 from kexp.core.point import Case, Config, spell
 from kexp.core.trial import Phase, Status, Trial
+from kexp.hardware.lock import GpuLock
 
 SETUP_LIMIT_S = 1800.0  # the user's import, inputs and reference, or Triton's whole autotuner: only a hang gets here
 MIN_DISCOVERY_S = 0.4
@@ -29,7 +31,8 @@ class Scheduler:
         assert experiment.kernel is not None
         method = experiment.method
         limits_s = dict.fromkeys(Stage, method.run_s) | {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s}
-        self._limits_s = limits_s
+        self._experiment, self._limits_s = experiment, limits_s
+        self._loaded = _what_is_loaded(experiment.kernel, compilers)
         self._warn = warn
         self._discovers = not experiment.hardware.is_interpreter
         self._discovery_is_cleared = not self._discovers  # of spoiling `run`; one right answer clears it
@@ -41,6 +44,8 @@ class Scheduler:
         # With configs queued at a lock of their own, discovery, which compilers wait for, is always next in line.
         self._one_call = asyncio.Lock()
         self._one_config = asyncio.Lock()
+        # Held for every call, not only for timing: another job's check would disturb this one's samples as much.
+        self._card = GpuLock(experiment.hardware.uuid)
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """A call in which no config runs, so a fault ends the job."""
@@ -67,6 +72,20 @@ class Scheduler:
             return [_blame(fault, configs[0] if fault.config is None else fault.config, case)]
         return trials
 
+    async def take_over(self, last: "Scheduler", log: Path) -> None:
+        """Go on with the processes of the job before, if they have this job's kernel file loaded as it needs it."""
+        if self._loaded is None or self._loaded != last._loaded:
+            last.close()
+            return
+        self._worker = last._worker
+        self._worker.reassign(partial(Station, self._experiment), self._limits_s)
+        self.pool.take_over(last.pool)
+        if self._worker.pid:
+            try:
+                await self._worker.call("begin", self._experiment, log)
+            except (Fault, KexpError):  # a new worker will meet the same trouble, and report it
+                self._worker.kill()
+
     def close(self) -> None:
         self.pool.clear()
         self._worker.kill()
@@ -74,7 +93,7 @@ class Scheduler:
     async def _call(
         self, method: str, *arguments: object, trusted: bool = False, on_item: Callable[[Any], None] = lambda _: None
     ) -> Any:
-        async with self._one_call:
+        async with self._one_call, self._card.turn():
             call = partial(self._worker.call, method, *arguments, on_item=on_item)
             first_death = None
             while True:
@@ -106,7 +125,7 @@ class Scheduler:
 
     async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
         """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""
-        async with self._one_call:
+        async with self._one_call, self._card.turn():
             if not self._discovers:
                 return {}, False
             self._limits_s[Stage.DISCOVERY], started = self._discovery_limit_s(), time.monotonic()
@@ -149,6 +168,13 @@ class Scheduler:
         for case in left:
             last = streak[-1]
             emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
+
+
+def _what_is_loaded(kernel: Kernel, compilers: int) -> object:
+    """None where loading the file depends on the job, or changes another package."""
+    path = Path(kernel.source)
+    has_hook = kernel.engine or (path.suffix == ".py" and path.is_file() and b"def load(" in path.read_bytes())
+    return None if kernel.target or has_hook else (kernel.source, compilers)
 
 
 def _blame(fault: Fault, config: Config, case: Case) -> Trial:

@@ -1,5 +1,6 @@
 """What the worker does: check configs against the reference, and time those that are right."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from kexp.bench.kernel.timers import DeviceTimer, WallTimer
 from kexp.bench.kernel.workloads import Draw, Workloads, as_arguments
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, flatten, nest, point, spell
+from kexp.core.processes import write_output_to
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
 from kexp.core.trial import Phase, Status, Trial
@@ -33,17 +35,24 @@ LEAK_LIMIT = 2**30  # host bytes that configs may leave behind; past memory, Lin
 class Station:
     def __init__(self, experiment: Experiment, reporter: Reporter) -> None:
         assert experiment.kernel is not None
-        self._experiment, self._reporter = experiment, reporter
-        self._interpreted = experiment.hardware.is_interpreter
-        self._autotunes = experiment.search.strategy == "autotune"
+        self._reporter, self._interpreted = reporter, experiment.hardware.is_interpreter
         _report_compiles(reporter)
         self._source = Source(experiment.kernel)
-        self._workloads = Workloads(experiment, self._source, "cpu" if self._interpreted else "cuda")
         name = experiment.kernel.target
         self._target = None if name is None else Target(self._source.target, name, self._interpreted)
+        self.begin(experiment)
+
+    def begin(self, experiment: Experiment, log: Path | None = None) -> None:
+        """A job, of which a suite may give one worker many with the same kernel file."""
+        if log:
+            write_output_to(log)
+        self._experiment, self._autotunes = experiment, experiment.search.strategy == "autotune"
+        self._workloads = Workloads(experiment, self._source, "cpu" if self._interpreted else "cuda")
         if self._target:
             self._target.check_knobs(experiment.space.knobs)
         self._leaders: dict[Case, sampling.Reading] = {}
+        vars(self).pop("_timer", None)
+        gc.collect()  # a workload refers to itself, and holds the last job's tensors
         self._resident = _resident_bytes()
 
     def describe(self) -> tuple[dict[str, str], Space | None]:
@@ -97,28 +106,25 @@ class Station:
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         self.prepare(case)
+        method = self._experiment.method
         with ExitStack() as stack:
             entrants = [stack.enter_context(self._entrant(config, case, thorough=True)) for config in configs]
             if baseline := self._baseline(case):
                 entrants.append(stack.enter_context(baseline))
             samples: dict[Entrant, list[list[float]]] = {entrant: [] for entrant in entrants}
-            for number in range(rounds):
+            for number in range(-method.warmup_rounds, rounds):
                 first = number % len(entrants)  # a clock that drifts within a round favours nobody
                 for entrant in entrants[first:] + entrants[:first]:
-                    samples[entrant].append(self._sample(entrant))
-        baseline_us = round(sampling.read(samples.pop(baseline)).time_us, 3) if baseline else None
+                    repeats = [self._sample(entrant) for _ in range(method.repeats)]
+                    samples[entrant] += [list(map(fmean, zip(*repeats, strict=True)))] * (number >= 0)
+        times_us = {entrant: round(sampling.average(taken, method.takes_mean), 3) for entrant, taken in samples.items()}
+        baseline_us = times_us.pop(baseline) if baseline else None
         if phase is Phase.FINAL:
-            self._check_other_draws(case, min(samples, key=lambda entrant: sampling.read(samples[entrant])))
+            self._check_other_draws(case, min(times_us, key=times_us.__getitem__))
+        rounds_us = {entrant: tuple(round(fmean(draws), 3) for draws in taken) for entrant, taken in samples.items()}
         return [
-            Trial(
-                case,
-                config,
-                Status.OK,
-                round(sampling.read(times).time_us, 3),
-                samples_us=tuple(round(fmean(draws), 3) for draws in times),
-                baseline_us=baseline_us,
-            )
-            for config, times in zip(configs, samples.values(), strict=True)
+            Trial(case, config, Status.OK, times_us[entrant], samples_us=rounds_us[entrant], baseline_us=baseline_us)
+            for config, entrant in zip(configs, times_us, strict=True)
         ]
 
     def _entrant(self, config: Config, case: Case, thorough: bool) -> Entrant:

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -17,6 +16,7 @@ from typing import Any, NoReturn
 
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment
+from kexp.core.processes import write_output_to
 
 
 def serve(connection: Connection) -> None:
@@ -29,10 +29,11 @@ def serve(connection: Connection) -> None:
 
     signal.signal(signal.SIGTERM, leave)
     try:
+        kept = None
         while True:
             experiment, compilers, log = connection.recv()
-            _write_output_to(log)
-            asyncio.run(_Job(connection).serve(experiment, compilers))
+            write_output_to(log)
+            kept = asyncio.run(_Job(connection).serve(experiment, compilers, kept, log))
     except (EOFError, ConnectionError):
         pass
     except Exception:
@@ -64,24 +65,19 @@ def _warm_triton() -> None:
         import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch imports it
 
 
-def _write_output_to(log: Path) -> None:
-    """A failing compiler prints pages of IR. That belongs in the run folder, not on the terminal."""
-    with log.open("ab") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-
-
 class _Job:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def serve(self, experiment: Experiment, compilers: int) -> None:
+    async def serve(self, experiment: Experiment, compilers: int, kept: Any, log: Path) -> Any:
+        """`kept` is the scheduler of the job before, if that asked for its processes to live on. Returns the next."""
         from kexp.bench.kernel.child import readable, signal_all
         from kexp.bench.kernel.scheduler import Scheduler
 
         scheduler, awake = Scheduler(experiment, compilers, partial(self._send, "warning")), False
+        if kept:
+            await scheduler.take_over(kept, log)
         while True:
             await readable(self._connection)
             match self._connection.recv():
@@ -98,12 +94,14 @@ class _Job:
                     await self._cancel()
                     scheduler.pool.clear()
                     self._send("reply", None)
-                case ("close",):
+                case "close", keep:
                     await self._cancel()
                     self._send("closed", None)
+                    if keep:
+                        return scheduler
                     signal_all()
                     scheduler.close()
-                    return
+                    return None
 
     async def _reply(self, work: Coroutine[Any, Any, object]) -> None:
         self._send("reply", await work)

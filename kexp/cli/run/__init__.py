@@ -1,13 +1,14 @@
 """`kexp run`, the Hydra application.
 
 overrides.py   the command line, made safe for Hydra's parser
-files.py       users' experiment files, as Hydra options
+files.py       users' experiment files, as Hydra options (with benchgnn.py)
 composer.py    Hydra: from overrides to one config a job
 settle.py      that config as plain data, with its model read and its profile applied (deployment.py)
-jobs.py        a config, validated into a job (with kernel_block.py and shapes.py), and named (names.py)
+jobs.py        a config, validated into a job (with kernel_block.py, method.py and shapes.py), and named (names.py)
 engine_jobs.py what an engine's own kernel adds to a job
-execute.py     one job, from its folder's lock to MLflow
-sweep.py       all the jobs of a command
+command.py     all the jobs of a command
+task.py        one of them, run: from its folder's lock to MLflow (execute.py)
+sweep.py       several under one folder, and where they run (launching.py, side_by_side.py)
 """
 
 from pathlib import Path
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
 
     if not options.cfg and not options.info:
         _start_early(options.words)
-    from kexp.cli.run.sweep import run_command  # --help need not wait for Hydra
+    from kexp.cli.run.command import run_command  # --help need not wait for Hydra
 
     return run_command(options)
 

@@ -49,6 +49,9 @@ class Composer:
         with self._plain_errors():
             return self._hydra.compose_config(ROOT, overrides, RunMode.RUN, from_shell=False)
 
+    def launcher(self, overrides: list[str]) -> dict[str, Any]:
+        return {str(key): value for key, value in self.compose(overrides).hydra.launcher.items_ex(resolve=False)}
+
     def launch(self, task: Callable[[DictConfig], Any], overrides: list[str]) -> list[Any]:
         """What the task returned for each job, through whichever launcher is configured."""
         with self._plain_errors():

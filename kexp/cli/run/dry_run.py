@@ -21,7 +21,8 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
         yield f"Hardware: {experiment.hardware.device_name or experiment.hardware.name}"
     if experiment.values:
         yield f"Shapes and settings: {spell(stated(experiment.values))}"
-    yield f"Cases ({len(experiment.cases)}): {_listed(experiment.cases)}"
+    if any(experiment.cases):
+        yield f"Cases ({len(experiment.cases)}): {_listed(experiment.cases)}"
     if experiment.kernel and experiment.kernel.target and not space.knobs:
         yield f"Space: the configs of {experiment.kernel.target}, which a dry run does not import"
     else:

@@ -36,7 +36,7 @@ def with_engines_tables(job: Job) -> tuple[Job, list[str]]:
     main, down = (
         engines.loaded_file(kernel.engine, one, package.tables, triton) for one in (name, name._replace(down=True))
     )
-    labels = Point(experiment.deployment, **_hidden(package, name))
+    labels = Point(experiment.labels, **_hidden(package, name))
     if job.in_use and MoeName.parse((given := Path(job.in_use.name)).name):
         down = beside if (beside := given.with_stem(f"{given.stem}_down")).is_file() else down
     table = job.in_use or (read_table(main) if main else None)
@@ -47,9 +47,11 @@ def with_engines_tables(job: Job) -> tuple[Job, list[str]]:
     if down and _reads_down(experiment):
         said.append(f"Incumbent for the second GEMM: {down}")
         kernel = replace(kernel, given=Point(down_table=_entries(read_table(down), experiment, down=True)))
-    experiment = replace(experiment, kernel=kernel, deployment=labels)
-    in_use, seeds = (one and _as_table(one.name, _entries(one, experiment, False)) for one in (table, job.seed_table))
-    job = replace(job, seed_table=seeds)
+    experiment = replace(experiment, kernel=kernel, labels=labels)
+    in_use, seeds, retimed = (
+        one and _as_table(one.name, _entries(one, experiment, False)) for one in (table, job.seed_table, job.retimed)
+    )
+    job = replace(job, seed_table=seeds, retimed=retimed)
     return replace(
         job, experiment=experiment, in_use=in_use, is_followed=job.tunes_down and _reads_down(experiment)
     ), said
@@ -79,7 +81,7 @@ def second_gemm(job: Job, main: Run) -> Job:
         space=replace(space, constraints=(*space.constraints, _same_row_tile(winners)), hints=hints, default=None),
         cases=tuple(row.case for row in main.entries),
         search=replace(experiment.search, between_keys=False),
-        deployment=Point(experiment.deployment, down=True),
+        labels=Point(experiment.labels, down=True),
     )
     table = _as_table("the second GEMM's", tuple((M, incumbent(M, first)) for M, first in winners))
     return replace(job, experiment=experiment, in_use=table, seed_table=None, is_followed=False)

@@ -27,7 +27,9 @@ from kexp.core.manifest import Manifest
 from kexp.core.point import Point, freeze, point
 from kexp.core.roles import Bench
 from kexp.core.version import __version__
+from kexp.hardware.watch import watching
 from kexp.results.folder import write_results
+from kexp.results.retimed import stale_entries
 from kexp.results.run import Run
 from kexp.results.store import Store
 from kexp.results.tracker import Tracker, tracker_for
@@ -45,15 +47,28 @@ def execute(job: Job, folder: Path, started: float) -> int:
     with locked(folder):
         tracker = tracker_for(Store.from_environment()) if job.tracking else None
         run, stopped = _measure(job, folder, started)
-        print(write_results(run), flush=True)
+        summary = write_results(run)
+        print(_one_line(run) if job.in_suite else summary, flush=True)
         if isinstance(stopped, KeyboardInterrupt):
             print(f"The same command goes on from {folder / layout.JOURNAL}.", file=sys.stderr)
-        elif tracker:
+        elif tracker and not (job.in_suite and _is_benchmark(job)):  # the suite's own record has all that it would
             _track(tracker, folder)
     if stopped:
         raise stopped
-    print(f"The table is {folder / layout.TABLE}", flush=True)
-    return 1 if run.unsolved else 0
+    if not job.in_suite:
+        print(f"The table is {folder / layout.TABLE}", flush=True)
+    return int(bool(run.unsolved) or any(stale_entries(run)))
+
+
+def _one_line(run: Run) -> str:
+    return f"{run.name}: {len(run.results)} of {len(run.manifest.rows)} cases ok"
+
+
+def _is_benchmark(job: Job) -> bool:
+    """There is nothing to search."""
+    experiment = job.experiment
+    has_own_space = job.recording or (experiment.kernel and experiment.kernel.target and not experiment.space.knobs)
+    return not has_own_space and (experiment.space.size == 1 or (job.in_suite and experiment.search.max_configs == 1))
 
 
 def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException | None]:
@@ -62,9 +77,13 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
     seconds = (experiment.search.max_seconds or math.inf) / (2 if job.is_followed else 1)
     deadline = started + seconds - min(CLOSING_S[job.tracking], seconds / 4)
     try:
-        with _bench(job, folder) as bench, showing_progress(folder.name, deadline) as progress:
+        with (
+            _bench(job, folder) as bench,
+            showing_progress(folder.name, deadline) as progress,
+            watching(experiment.hardware.uuid) as watch,
+        ):
             make_strategy = strategy_maker(experiment.search)  # its imports overlap the bench's
-            plan = Plan(experiment, bench, job.in_use, job.seed_table)
+            plan = Plan(experiment, bench, job.in_use, job.seed_table, job.retimed)
             manifest = _adopt(folder, _manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
             with Journal(folder / layout.JOURNAL, bench.timer) as journal:
                 run = Run(folder, manifest, journal.trials)
@@ -75,7 +94,9 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
             raise
         return run, error
     wall_s = round(time.monotonic() - started, 2)
-    manifest = replace(manifest, rows=tuple(rows), gaps=gaps, finished=True, wall_s=wall_s)
+    manifest = replace(
+        manifest, rows=tuple(rows), gaps=gaps, finished=True, wall_s=wall_s, disturbances=watch.disturbances
+    )
     manifest.write(folder / layout.MANIFEST)
     return replace(run, manifest=manifest), None
 
@@ -83,7 +104,7 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
 def _bench(job: Job, folder: Path) -> AbstractContextManager[Bench]:
     if job.recording:
         return nullcontext(ReplayBench(job.recording, job.experiment.hardware.device_name))
-    return KernelBench(job.experiment, folder / layout.LOG)
+    return KernelBench(job.experiment, folder / layout.LOG, keep=job.in_suite)
 
 
 def _manifest(plan: Plan, bench: Bench) -> Manifest:
@@ -109,7 +130,7 @@ def _manifest(plan: Plan, bench: Bench) -> Manifest:
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         identity=freeze(json.loads(json.dumps(identity))),
         timer=bench.timer,
-        provenance=point({**labels, **experiment.deployment, **measured, "kexp": __version__}),
+        provenance=point({**labels, **experiment.labels, **measured, "kexp": __version__}),
         axes=Point({axis: experiment.lookup.get(axis, Rule.NEAREST) for axis in plan.rows[0].key}),
         knobs=tuple(space.knobs),
         constraints=tuple(constraint.text for constraint in space.constraints),

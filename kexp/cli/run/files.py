@@ -5,6 +5,8 @@ becomes an option of `experiment` that selects those. The command line still win
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf.errors import OmegaConfBaseException
 
 from kexp.cli.groups import GROUPS, Groups
+from kexp.cli.run import benchgnn
 from kexp.cli.run.jobs import ROOT_KEYS
 from kexp.cli.run.overrides import is_path_key
 from kexp.cli.yamlfile import read_yaml
@@ -20,13 +23,15 @@ from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 from kexp.models.hub import is_hub_id
 
+COMMON = "common"
 FALLBACK = "without_gpu"
 STANDS_ALONE_WITH = {"kernel": {"source"}, "model": {"hidden_size", "config"}, "hardware": {"device_name"}}
 
 
 @dataclass(frozen=True)
 class ExperimentFile:
-    path: Path
+    path: Path | None
+    """None where a common file stands alone."""
     option: str
     content: dict[str, Any]
 
@@ -40,20 +45,49 @@ def _inner_keys(content: dict[str, Any]) -> set[str]:
     return {f"{group}.{key}" for group, block in content.items() if isinstance(block, dict) for key in block}
 
 
-def register(path: Path, number: int, groups: Groups, without_gpu: bool) -> ExperimentFile:
-    content = read_yaml(path)
-    option = f"{re.sub(r'[^A-Za-z0-9_]', '_', path.stem)}_file{number}"
-    try:
-        file = Fields(content, "", (*ROOT_KEYS, "defaults", "hydra", FALLBACK))
-        fallback = file.section(FALLBACK, ROOT_KEYS).values
-        content = {key: value for key, value in content.items() if key != FALLBACK}
-        if fallback and without_gpu:
-            content |= {"hardware": "cpu", **fallback}
-        _anchor_paths(content, path)
+def register(path: Path | None, common: Path | None, number: int, groups: Groups, without_gpu: bool) -> ExperimentFile:
+    """The case file wins over the common one."""
+    content: dict[str, Any] = {}
+    for file in filter(None, (common, path)):
+        own = read_yaml(file)
+        with _blamed_on(file):
+            content = _merged(content, _normalised(own, file, without_gpu))
+        if benchgnn.is_case(own) and "budget" not in content:  # it asks for a time, not for a search
+            content["budget"] = {"configs": 1}
+    option = f"{re.sub(r'[^A-Za-z0-9_]', '_', path.stem if path else COMMON)}_file{number}"
+    with _blamed_on(path or common):
         _store(dict(content), option, groups)
+    return ExperimentFile(path, option, content)
+
+
+@contextmanager
+def _blamed_on(path: Path | None) -> Iterator[None]:
+    try:
+        yield
     except (InputError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
-    return ExperimentFile(path, option, content)
+
+
+def _normalised(content: dict[str, Any], path: Path, without_gpu: bool) -> dict[str, Any]:
+    file = Fields(content, "", (*ROOT_KEYS, *benchgnn.KEYS, "defaults", "hydra", FALLBACK))
+    fallback = file.section(FALLBACK, ROOT_KEYS).values
+    content = benchgnn.translated({key: value for key, value in content.items() if key != FALLBACK})
+    if fallback and without_gpu:
+        content |= {"hardware": "cpu", **fallback}
+    _anchor_paths(content, path)
+    return content
+
+
+def _merged(common: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Block by block. Cases and spaces are replaced whole, as they replace a kernel's."""
+    merged = common | own
+    for key in (common.keys() & own.keys()) - {"cases", "space"}:
+        below, above = (
+            {"name": side} if key in GROUPS and isinstance(side, str) else side for side in (common[key], own[key])
+        )
+        if isinstance(below, dict) and isinstance(above, dict):
+            merged[key] = below | above
+    return merged
 
 
 def _anchor_paths(content: dict[str, Any], path: Path) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 from kexp.bench.replay import Recording
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run.kernel_block import check_applies, check_names, parse_kernel
+from kexp.cli.run.method import parse_method, reporting
 from kexp.cli.run.shapes import served
 from kexp.core import layout
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, suggest
-from kexp.core.experiment import Experiment, Method, Search
+from kexp.core.experiment import Experiment, Search
 from kexp.core.fields import Fields
-from kexp.core.point import Case, Point
+from kexp.core.point import Case, Point, stated
 from kexp.core.problem import Problem
 from kexp.core.space import Space
 from kexp.core.space_yaml import parse_config, parse_space
@@ -32,9 +33,10 @@ from kexp.tables.table import Rule, Table
 ROOT_KEYS = (
     *GROUPS,
     *("seed", "budget", "incumbent", "warm_start", "replay", "check", "timing", "timeout", "compile", "lookup"),
-    *("profile", "deployment"),
+    *("profile", "deployment", "retime", "parallel"),
     *("out", "fresh", "dry_run", "tracking"),
 )
+TABLE_KEYS = ("incumbent", "warm_start", "retime")
 RULES = (Rule.NEAREST, Rule.ROUND_UP, Rule.EXACT)
 FP8_CAPABILITY = 89
 MAX_CASES = 10_000
@@ -52,6 +54,10 @@ class Job:
     recording: Recording | None
     in_use: Table | None
     seed_table: Table | None
+    retimed: Table | None = None
+    parallel: int | None = 1
+    """Jobs at once; None is one for each GPU."""
+    in_suite: bool = False
     tunes_down: bool = False
     is_followed: bool = False
     """By a job for the second GEMM, with which it shares a time budget."""
@@ -71,21 +77,43 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
     root = Fields(composed, "", ROOT_KEYS)
     recording = Recording(path) if (path := _path(root, "replay")) else None
     experiment = _experiment(root, origin, recording)
-    in_use, seed_table = (
-        _table(path, experiment) if (path := _path(root, k)) else None for k in ("incumbent", "warm_start")
+    in_use, seed_table, retimed = (
+        _table(path, experiment) if (path := _path(root, key)) else None for key in TABLE_KEYS
     )
+    out = _path(root, "out")
+    if retimed:
+        if out and out.resolve() in Path(retimed.name).resolve().parents:
+            raise InputError(f"out={out} holds the table to retime. Give another out=.")
+        experiment = _for_retiming(experiment, retimed, keeps_cases=not origin.default_cases)
     return Job(
         experiment,
         composed,
-        _path(root, "out"),
-        root.flag("fresh"),
+        out,
+        root.flag("fresh") or retimed is not None,
         root.flag("dry_run"),
         root.section("tracking", ["enabled"]).flag("enabled", True),
         recording,
         in_use,
         seed_table,
-        bool(experiment.kernel and experiment.kernel.engine and root.section("kernel").flag("down")),
+        retimed,
+        parallel=None if root.get("parallel") == "gpus" else _count(root, "parallel"),
+        tunes_down=bool(
+            experiment.kernel and experiment.kernel.engine and root.section("kernel").flag("down") and not retimed
+        ),
     )
+
+
+def _count(root: Fields, key: str) -> int:
+    try:
+        return root.integer(key) or 1
+    except InputError:
+        raise root.refuse(key, "gpus, or a whole number of at least 1") from None
+
+
+def _for_retiming(experiment: Experiment, table: Table, keeps_cases: bool) -> Experiment:
+    is_keyed_alike = set(table.axes) == set(experiment.cases[0]) and table.entries and not keeps_cases
+    cases = tuple(entry.case for entry in table.entries) if is_keyed_alike else experiment.cases
+    return replace(experiment, cases=cases, search=Search("list", max_seconds=experiment.search.max_seconds))
 
 
 def placed(job: Job, groups: Groups) -> Job:
@@ -97,7 +125,10 @@ def placed(job: Job, groups: Groups) -> Job:
         hardware = for_planning(wanted, catalogue)
     else:
         hardware = choose(wanted, gpus, catalogue)
-    return replace(job, experiment=replace(job.experiment, hardware=hardware))
+    clocks = stated({"clock_mhz": next((gpu.clock_mhz for gpu in gpus if gpu.uuid == hardware.uuid), None)})
+    return replace(
+        job, experiment=replace(job.experiment, hardware=hardware, labels=Point(clocks | job.experiment.labels))
+    )
 
 
 def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
@@ -111,6 +142,7 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
     hardware = parse_hardware(root.get("hardware"))
     space, cases = parse_space(root.get("space")), _cases(root.section("cases"))
     between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
+    shapes, labels = served(root, model, kernel, required=recording is None)
     experiment = Experiment(
         hardware,
         kernel,
@@ -118,9 +150,10 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         cases,
         model.name if model else None,
         Point(tp=model.tp, ep=model.ep) if model else Point(),
-        *served(root, model, kernel, required=recording is None),
+        shapes,
+        Point(labels, **reporting(root)),
         _search(root, recording.space if recording else space, between_keys),
-        _method(root),
+        parse_method(root, hardware),
         root.integer("seed", least=0) or 0,
         {axis: root.section("lookup").choice(axis, RULES) for axis in root.section("lookup").values},
     )
@@ -192,19 +225,6 @@ def _search(root: Fields, space: Space, between_keys: bool) -> Search:
         budget.integer("configs") or BUDGETS[name],
         budget.number("seconds"),
         between_keys,
-    )
-
-
-def _method(root: Fields) -> Method:
-    check, timeout = root.section("check", ["rtol", "atol"]), root.section("timeout", ["compile_s", "run_s"])
-    timeout.require("compile_s", "run_s")
-    return Method(
-        root.section("timing", ["cache"]).choice("cache", ("cold", "warm")) == "cold",
-        check.number("rtol", allow_zero=True),
-        check.number("atol", allow_zero=True),
-        timeout.number("compile_s") or math.inf,
-        timeout.number("run_s") or math.inf,
-        root.section("compile", ["workers"]).integer("workers"),
     )
 
 

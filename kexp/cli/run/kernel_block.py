@@ -17,6 +17,7 @@ from kexp.core.experiment import Experiment, Kernel
 from kexp.core.fields import Fields, unquote
 from kexp.core.point import Point, point
 from kexp.kernels.engines.package import INTERFACES
+from kexp.kernels.graph_settings import checked_settings
 from kexp.models.model import Model
 
 OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
@@ -24,6 +25,7 @@ ENGINE_KEYS = ("engine", "down")  # for the shipped kernels alone: in a user's f
 FUNCTIONS = ("shared", "inputs", "reference", "run", "baseline", "default", "cost", "load", "prepare", "comparable")
 SHORT_NAME = 3  # such as M and N, which are near each other and no slips
 SHIPPED = "kexp.kernels."
+GRAPH_OPS = f"{SHIPPED}graph_ops"
 
 
 def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
@@ -42,6 +44,8 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
     own = (*OWN_KEYS, *ENGINE_KEYS) if source.startswith(SHIPPED) else OWN_KEYS
     settings = {name: _setting(fields, name) for name in fields.values if name not in own and name[0] != "_"}
     name = fields.text("name") or source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
+    if source == GRAPH_OPS:
+        settings = checked_settings(settings)
     files = {key: Path(str(value)).expanduser() for key, value in settings.items() if key.endswith(FILE) and value}
     settings |= {key: str(path.absolute()) for key, path in files.items()}
     hashes = Point({key: _file_hash(path, fields.name(key)) for key, path in files.items()})

@@ -11,7 +11,7 @@ from kexp.cli.run.overrides import is_path_key, key_of, value_of
 MAX_NAME = 100
 IN_BASE = ("kernel.package", "experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
 # Another value of any other key extends a run, or replaces it, so only a sweep over that key needs it in the name.
-DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay", "engine", "profile")
+DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay", "retime", "engine", "profile")
 BARE = ("strategy", "hardware", "space", "engine", "profile")
 DEFAULTS = ("strategy=guided", "seed=0", "profile=auto")
 
@@ -40,6 +40,13 @@ def sweep_name(job_names: Sequence[str]) -> str:
     first, *others = (name.split("-") for name in job_names)
     common = [part for part in first if all(part in other for other in others)]
     return _safe(["sweep", *common, _digest("/".join(sorted(job_names)))])
+
+
+def suite_name(folder: Path, overrides: Sequence[str], swept: Collection[str]) -> str:
+    """The folder's name, and then what the command line changed for all its files."""
+    return job_name(
+        {}, folder.resolve() / f"{folder.resolve().name}.yaml", [o for o in overrides if key_of(o) not in swept], ()
+    )
 
 
 def _part(key: str, value: str) -> str:

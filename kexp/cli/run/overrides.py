@@ -15,6 +15,7 @@ PATH_KEYS = (
     "replay",
     "incumbent",
     "warm_start",
+    "retime",
     "kernel.source",
     "kernel.package",
     "model.config",
@@ -25,14 +26,16 @@ COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says s
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
 
 
-def split_words(words: Iterable[str]) -> tuple[list[Path], list[str]]:
-    files, overrides = [], []
+def split_words(words: Iterable[str]) -> tuple[list[Path], list[str], list[Path]]:
+    """The files, with those of each folder; the overrides; and the folders."""
+    paths, overrides = [], []
     for word in words:
         if not _exists(word) and OVERRIDE.fullmatch(word):
             overrides.append(word)
         else:
-            files += _experiment_files(Path(word).expanduser())
-    return list(dict.fromkeys(files)), overrides
+            paths.append(Path(word).expanduser())
+    files = dict.fromkeys(file for path in paths for file in _experiment_files(path))
+    return list(files), overrides, [path for path in paths if path.is_dir()]
 
 
 def _experiment_files(path: Path) -> list[Path]:
@@ -42,9 +45,14 @@ def _experiment_files(path: Path) -> list[Path]:
         raise InputError(f"{path} is Python. Give the YAML file that names it: kernel: {{source: {path.name}}}")
     if not path.is_dir():
         return [path]
-    if not (files := sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)):
+    if not (files := sorted(file for file in path.iterdir() if _is_yaml(file))):
         raise InputError(f"{path} holds no YAML file")
     return files
+
+
+def _is_yaml(file: Path) -> bool:
+    """Hidden files are an editor's or an archiver's."""
+    return file.suffix.lower() in SUFFIXES and file.is_file() and not file.name.startswith(".")
 
 
 def is_path_key(key: str) -> bool:

@@ -1,0 +1,15 @@
+name: scatter
+source: kexp.kernels.graph_ops
+needs: nothing
+operator: scatter
+dim: 0
+input_shape: [256, 16]
+index_shape: [1024, 16]
+src_shape: null  # by default, just what the index covers
+edges: false  # true draws one index for each slice along dim, and repeats it across the slice
+indices: uniform
+sorted: false
+choices:
+  indices: [uniform, power_law]
+  sorted: [false, true]
+  edges: [false, true]

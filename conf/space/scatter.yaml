@@ -1,0 +1,1 @@
+defaults: [graph_ops]

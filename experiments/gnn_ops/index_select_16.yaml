@@ -1,0 +1,4 @@
+kernel:
+  name: index_select
+  input_shape: [169343, 16]
+  index_size: 1166243

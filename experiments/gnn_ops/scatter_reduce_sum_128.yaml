@@ -1,0 +1,6 @@
+kernel:
+  name: scatter_reduce
+  input_shape: [169343, 128]
+  index_shape: [1166243, 128]
+  edges: true
+  reduce: sum

@@ -1,0 +1,126 @@
+"""From the words of one `kexp run` to its jobs. Each is validated before the first starts."""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from omegaconf import DictConfig
+
+from kexp.cli.groups import Groups
+from kexp.cli.run.composer import Composer, swept_keys
+from kexp.cli.run.files import COMMON, ExperimentFile, register
+from kexp.cli.run.jobs import Job, Origin, make_job, placed
+from kexp.cli.run.names import job_name, suite_name, sweep_name
+from kexp.cli.run.overrides import for_hydra, key_of, split_words, value_of, without_others_keys
+from kexp.cli.run.settle import resolved, settle
+from kexp.cli.run.sweep import Sweep
+from kexp.cli.run.task import Named, run_job
+from kexp.core.errors import InputError, NotApplicableError
+from kexp.core.point import Point
+from kexp.hardware.detect import visible_gpus
+from kexp.results.store import DEFAULT_FOLDER
+
+
+class Words(NamedTuple):
+    files: dict[str, ExperimentFile]
+    overrides: list[str]
+    folders: list[Path]
+
+    @property
+    def is_suite(self) -> bool:
+        return bool(self.folders) or len(self.files) > 1
+
+
+def run_command(options: argparse.Namespace) -> int:
+    started = time.monotonic()
+    groups = Groups(options.config_dir and options.config_dir.expanduser().absolute())
+    composer, words = Composer(groups), _read_words(options.words, groups, options.multirun)
+    if options.cfg:
+        composer.show(words.overrides, options.cfg, options.package, options.resolve)
+        return 0
+    if options.info:
+        composer.show_info(words.overrides, options.info)
+        return 0
+    combinations = composer.combinations(words.overrides)
+    swept = swept_keys(combinations)
+    if not options.multirun and (several := swept - {"experiment"}):
+        raise InputError(f"{min(several)} has several values. Add -m to sweep them, or write a list as [a,b].")
+    combinations = without_others_keys(combinations, groups)
+    jobs = _apart([_named_job(composer.compose(own), own, swept, words, groups) for own in combinations])
+    if options.multirun or words.is_suite:
+        names = [name for name, _ in jobs]
+        name = suite_name(words.folders[0], combinations[0], swept) if len(words.folders) == 1 else sweep_name(names)
+        return Sweep(jobs, DEFAULT_FOLDER / name, groups, words.is_suite).run(composer, combinations[0])
+    name, job = jobs[0]
+    if isinstance(job, NotApplicableError):
+        raise job
+    return run_job(placed(job, groups), job.out or DEFAULT_FOLDER / name, started)
+
+
+def _read_words(words: list[str], groups: Groups, multirun: bool) -> Words:
+    paths, given, folders = split_words(words)
+    latest = {key_of(override): override for override in given}
+    if chosen := latest.pop("experiment", None):
+        paths += map(groups.experiment, value_of(chosen).split(","))
+    named = latest.pop(COMMON, None)
+    cases = _with_common(paths, Path(value_of(named).strip("'\"")).expanduser() if named else None)
+    hardware = value_of(latest.get("hardware", "=auto"))
+    interpreted = hardware == "cpu" or (hardware == "auto" and bool(cases) and not visible_gpus())
+    registered = (register(path, common, n, groups, interpreted) for n, (path, common) in enumerate(cases.items()))
+    files = {file.option: file for file in registered}
+    if hardware == "auto" and any(file.content.get("hardware") == "cpu" for file in files.values()) and interpreted:
+        latest.pop("hardware", None)
+    overrides = [for_hydra(override, multirun) for override in latest.values()]
+    return Words(files, [*([f"experiment={','.join(files)}"] if files else []), *overrides], folders)
+
+
+def _with_common(paths: Sequence[Path], named: Path | None) -> dict[Path | None, Path | None]:
+    """Each case file with its common file. With no case file, the command line is the one case."""
+    commons = {path.absolute().parent: path for path in paths if path.stem.lower() == COMMON}
+    cases = [
+        path for path in paths if path not in commons.values() and not (named and path.resolve() == named.resolve())
+    ]
+    if not cases and (common := named or next(iter(commons.values()), None)):
+        return {None: common}
+    return {path: named or commons.get(path.absolute().parent) for path in cases}
+
+
+def _named_job(config: DictConfig, overrides: list[str], swept: set[str], words: Words, groups: Groups) -> Named:
+    choices, keys = config.hydra.runtime.choices, set(map(key_of, overrides))
+    file = words.files.get(choices.experiment)
+    path, declared = (file.path, file.keys) if file else (None, set[str]())
+    kernel_file = None if "kernel.source" in keys else groups.options("kernel").get(choices.kernel)
+    origin = Origin(
+        groups,
+        kernel_file.parent if kernel_file else Path(),
+        bool(kernel_file) and choices.cases == choices.kernel and not any(key.startswith("cases") for key in keys),
+        keys - declared,
+    )
+    job: Job | NotApplicableError
+    try:
+        job = make_job(settle(config, groups, keys | declared), origin)
+    except NotApplicableError as reason:
+        job = reason
+    except InputError as error:
+        raise InputError(f"{path}: {error}" if path else str(error)) from None
+    else:
+        labels = {"file": path.name, "suite": words.is_suite} if path else {}
+        experiment = replace(job.experiment, labels=Point(job.experiment.labels, **labels))
+        job = replace(job, experiment=experiment, in_suite=words.is_suite)
+    # A suite's own name has what all its jobs share.
+    own = [word for word in overrides if not words.is_suite or key_of(word) in swept]
+    return Named(job_name(resolved(config), path, own, swept), job)
+
+
+def _apart(jobs: Sequence[Named]) -> list[Named]:
+    """Two files of one name, in different folders, must not share a run folder."""
+    seen: Counter[str] = Counter()
+    renamed = []
+    for name, job in jobs:
+        seen[name] += 1
+        renamed.append(Named(name if seen[name] == 1 else f"{name}-{seen[name]}", job))
+    return renamed

@@ -1,0 +1,52 @@
+"""Watching a card while a job runs, for what would make its times untrue: company, and throttling."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
+
+from kexp.hardware.detect import nvml_session
+
+EVERY_S = 0.5
+OFTEN = 0.25  # of the looks. A worker that is being replaced overlaps its successor for a moment.
+# NVML's bits for why a clock is below its top. The power cap is left out: any large GEMM reaches it.
+THROTTLES = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "its power brake"}
+COMPANY = "Another process had the GPU open"
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._looks, self._seen = 0, Counter[str]()
+
+    def record(self, processes: int, reasons: int) -> None:
+        self._looks += 1
+        self._seen.update({f"The GPU was throttled by {cause}" for bit, cause in THROTTLES.items() if reasons & bit})
+        self._seen[COMPANY] += processes > 1
+
+    @property
+    def disturbances(self) -> tuple[str, ...]:
+        shares = {what: count / self._looks for what, count in self._seen.items() if count}
+        return tuple(
+            f"{what} for {share:.0%} of the run" for what, share in shares.items() if share > OFTEN or what != COMPANY
+        )
+
+
+@contextmanager
+def watching(uuid: str | None) -> Iterator[Watch]:
+    """Processes are counted, not named: in a container, NVML's process numbers are the host's."""
+    watch, done = Watch(), Event()
+
+    def look() -> None:
+        with nvml_session() as nvml, suppress(Exception):  # no driver, or one that does not say
+            card = nvml.nvmlDeviceGetHandleByUUID(uuid)
+            while not done.wait(EVERY_S):
+                processes = nvml.nvmlDeviceGetComputeRunningProcesses(card)
+                watch.record(len(processes), nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+
+    thread = Thread(target=look if uuid else None, daemon=True)
+    thread.start()
+    try:
+        yield watch
+    finally:
+        done.set()
+        thread.join()

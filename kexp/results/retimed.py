@@ -1,0 +1,28 @@
+"""The answer of `retime=`: whether each entry of a table is still right, and no slower than the incumbent."""
+
+from collections.abc import Iterator
+
+from kexp.core.point import spell
+from kexp.results import noise
+from kexp.results.grids import escape
+from kexp.results.run import Run
+
+THRESHOLD = 0.01
+
+
+def stale_entries(run: Run) -> Iterator[str]:
+    for row in (row for row in run.manifest.rows if row.retimed is not None):
+        standing, where = run.standings[row.case], escape(spell(row.case) or "the one case")
+        trials = standing.raced if {row.retimed, row.incumbent} <= standing.raced.keys() else standing.searched
+        entry, holder = (None if config is None else trials.get(config) for config in (row.retimed, row.incumbent))
+        if failure := next(
+            (t for t in (*standing.raced.values(), entry) if t and t.config == row.retimed and not t.ok), None
+        ):
+            yield f"{where}: its entry is now {failure.status}"
+        elif entry is None:
+            yield f"{where}: its entry was not timed, for the constraints or the budget"
+        elif holder and holder.ok and (ratio := entry.time / holder.time) > 1:
+            bounds = noise.interval(ratio, holder.samples_us, entry.samples_us)
+            # An entry too slow for the finals has no samples, and needs none.
+            if trials is standing.searched or noise.judge(ratio, bounds, THRESHOLD) is noise.Change.SLOWER:
+                yield f"{where}: its entry is {ratio - 1:.1%} slower than the incumbent"
