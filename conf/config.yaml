@@ -19,6 +19,9 @@ warm_start: null
 retime: null
 replay: null
 
+workload: null
+objective: null
+
 profile: null
 deployment:
   gpus: null
@@ -34,7 +37,7 @@ deployment:
 
 check: {rtol: null, atol: null}
 timing: {cache: cold, warmup_rounds: 0, rounds: null, repeats: 1, average: median, clock_mhz: null}
-timeout: {compile_s: 120, run_s: 30}
+timeout: {compile_s: 120, run_s: 30, start_s: 600}
 compile: {workers: null}
 
 lookup: {}

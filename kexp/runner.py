@@ -66,14 +66,18 @@ class Runner:
             if not self._owed:
                 return
             self._take(self.bench.collect(None if left_s == math.inf else left_s))
-            self.progress("search", len(self._tried) - len(self._owed), budget)
+            self.progress(
+                "search",
+                len(self._tried) - len(self._owed),
+                min(budget, max(self._problem.space.size, len(self._tried))),
+            )
         self.bench.cancel()
 
     def _stands(self, trial: Trial) -> bool:
         """A search trial that timed out under another limit is made again."""
         if trial.status is not Status.TIMEOUT or trial.phase is not Phase.SEARCH or not trial.error:
             return True
-        return trial.error.endswith(self.plan.experiment.method.timeout_reasons)
+        return any(reason in trial.error for reason in self.plan.experiment.method.timeout_reasons)
 
     def _resume(self, budget: int) -> list[Config]:
         """Take up the journal, and list what comes before any proposal: incumbents, unfinished configs, then seeds."""

@@ -1,1 +1,28 @@
+# The flags are those of SGLang 1.0.1.
 name: sglang
+needs: sglang
+command: ["{python}", -m, sglang.launch_server, --model-path, "{model}", --host, 127.0.0.1, --port, "{port}"]
+request: {model: "{model}", temperature: 0, ignore_eos: true}
+knobs:
+  block_reuse: {flags: {true: [], false: [--disable-radix-cache]}}
+  chunked_context: {flags: {true: [], false: [--chunked-prefill-size, -1]}}
+  # The nearest that it has to TensorRT-LLM's two. The splits are those of its Triton attention alone.
+  scheduling: {flag: --schedule-conservativeness, values: {no_evict: 1.0, max_utilization: 0.3}}
+  multi_block: {flag: --triton-attention-num-kv-splits, values: {true: 8, false: 1}}
+  custom_all_reduce: {flags: {true: [], false: [--disable-custom-all-reduce]}}
+  max_batch_tokens: {flag: --chunked-prefill-size}
+  max_requests: {flag: --max-running-requests}
+  max_length: {flag: --context-length}
+  kv_dtype: {flag: --kv-cache-dtype}
+  tp: {flag: --tp-size}
+  ep: {flag: --ep-size}
+  moe_backend: {flag: --moe-runner-backend}
+  moe_table: {env: SGLANG_MOE_CONFIG_DIR, loaded: "MoE kernel config from {value}/"}
+space:
+  knobs:
+    block_reuse: [true, false]
+    chunked_context: [true, false]
+    scheduling: [no_evict, max_utilization]
+    multi_block: [true, false]
+    custom_all_reduce: [true, false]
+  constraints: [custom_all_reduce or tp > 1]

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from kexp.cli.groups import SUFFIXES, Groups
@@ -11,6 +12,7 @@ from kexp.cli.model import load_model
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, KexpError
 from kexp.core.fields import Fields
+from kexp.core.folder import find_runs
 from kexp.hardware.choose import deployment_gpus
 from kexp.hardware.detect import visible_gpus
 from kexp.models.derive import derive_profiles
@@ -18,6 +20,8 @@ from kexp.models.engines import ENGINES
 from kexp.models.listing import Listing, Request, Verdict
 from kexp.models.manifests import parse_manifest
 from kexp.models.profile import Order, Profile, parse_order
+from kexp.results.measured import throughputs
+from kexp.results.run import Run
 
 SECTIONS = {"runnable": "Runnable", "low_memory": "Short of free memory", "incompatible": "Incompatible"}
 
@@ -69,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--force", action="store_true", help="take the profile selected, even if it cannot run")
     parser.add_argument("--allow-low-memory", action="store_true", help="accept a profile that is short of memory")
     parser.add_argument("--order", type=Path, metavar="FILE", help="YAML with an `order:` to rank by")
+    parser.add_argument("--measured", type=Path, nargs="+", metavar="RUN", help="rank by these serving runs first")
     parser.add_argument("--engine", type=str.lower, choices=ENGINES, help="only this engine's profiles")
     parser.add_argument("--precision", action="append", default=[], help="derive profiles in this one too")
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="what a derived profile's cache must hold")
@@ -98,9 +103,29 @@ def _listing(options: argparse.Namespace) -> Listing:
     if options.order:
         stated = Fields(read_yaml(options.order), "")
         order = parse_order(stated.section("order") if "order" in stated.values else stated)
+    if options.measured:
+        profiles, order = (
+            _with_measurements(profiles, options.measured),
+            {"tokens_per_s": lambda rate: -(rate or 0), **order},
+        )
     return Listing(
         profiles, order, gpus, Request(options.lora, options.stripped, options.allow_low_memory, options.force)
     )
+
+
+def _with_measurements(profiles: list[Profile], paths: list[Path]) -> list[Profile]:
+    """A run counts for the profile that it named, or else for any with its engine, precision and TP."""
+    if not (measured := list(throughputs(map(Run.read, find_runs(paths))))):
+        raise InputError(f"--measured: {paths[0]} holds no serving run with a winner")
+
+    def best(profile: Profile) -> float | None:
+        deployment = profile.engine, profile.precision, profile.tp or 1
+        own = (
+            one for one in measured if one.profile == profile.id or (not one.profile and one.deployment == deployment)
+        )
+        return max((one.tokens_per_s for one in own), default=None)
+
+    return [replace(profile, tokens_per_s=best(profile)) for profile in profiles]
 
 
 def _entry(verdict: Verdict) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kexp.core.point import Case, Config, Point
+from kexp.core.serving import Serving
 from kexp.core.space import Space
 
 
@@ -88,6 +89,7 @@ class Method:
     """Launches that each of those rounds takes the mean of."""
     takes_mean: bool = False
     """Over the rounds, in the median's place."""
+    start_s: float = 600.0
 
     @property
     def sampling(self) -> str:
@@ -100,16 +102,17 @@ class Method:
         return "".join(f", {count} {what}" for what, count in counts.items() if count) + ", mean" * self.takes_mean
 
     @property
-    def timeout_reasons(self) -> tuple[str, str]:
-        """What a trial says when it passes the first limit, and the second."""
-        return f"compiling took longer than {self.compile_s:g} s", f"running took longer than {self.run_s:g} s"
+    def timeout_reasons(self) -> tuple[str, ...]:
+        """What a trial says when it passes each limit."""
+        limits_s = {"compiling": self.compile_s, "running": self.run_s, "starting": self.start_s}
+        return tuple(f"{stage} took longer than {limit_s:g} s" for stage, limit_s in limits_s.items())
 
 
 @dataclass(frozen=True)
 class Experiment:
     hardware: Hardware
     kernel: Kernel | None
-    """Only a replay may go without."""
+    """A server and a replay go without."""
     space: Space
     cases: tuple[Case, ...]
     model: str | None = None
@@ -122,6 +125,7 @@ class Experiment:
     seed: int = 0
     lookup: Mapping[str, str] = field(default_factory=dict)
     """The table's rule for each axis that is not looked up by nearest."""
+    serving: Serving | None = None
 
     @property
     def values(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ CONTENTS = (
     layout.RESULTS,
     layout.AUTOTUNE,
     layout.DOWN,
+    layout.SERVERS,
 )
 
 

@@ -84,6 +84,8 @@ def _encode(trial: Trial, timer: Timer) -> dict[str, Any]:
         "samples_us": trial.samples_us or None,
         "baseline_us": trial.baseline_us,
         "verdict": trial.verdict and _encode_verdict(trial.verdict),
+        "metrics": trial.metrics,
+        "unmet": trial.unmet or None,
         "timer": timer,
         "format": FORMAT,
     }
@@ -113,6 +115,8 @@ def _decode(record: dict[str, Any], known: dict[Point, Point]) -> Trial:
         tuple(record.get("samples_us", ())),
         record.get("baseline_us"),
         verdict and _decode_verdict(verdict),
+        point(record["metrics"]) if "metrics" in record else None,
+        tuple(record.get("unmet", ())),
     )
 
 

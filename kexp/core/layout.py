@@ -12,6 +12,8 @@ RESULTS = "results.csv"
 AUTOTUNE = "autotune"
 DOWN = "down"  # a run folder of its own, for the second GEMM of an MoE layer
 SUITE = "suite.json"
+SERVERS = "servers"  # a folder for each config, with its log and its report
+REPORT = "report.json"
 LOG = "worker.log"
 LOCK = ".lock"
 

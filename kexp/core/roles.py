@@ -64,4 +64,7 @@ class Bench(Protocol):
         """Drop everything that was submitted and not yet collected."""
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
-        """Check the configs, then time them in turns: a trial for each, or only the trial of one that failed."""
+        """Check the configs, then time them in turns: a trial for each, or only the trial of one that failed.
+
+        None at all means that there is no time left for it.
+        """

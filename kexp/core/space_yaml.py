@@ -13,7 +13,7 @@ BRANCH_KEYS = ("knobs", "constraints", "hints")
 
 
 def parse_space(content: object) -> Space:
-    fields = Fields(content, "space", ("name", *BRANCH_KEYS, "branches", "runtime", "default"))
+    fields = Fields(content, "space", ("name", *BRANCH_KEYS, "branches", "runtime", "default", "skip"))
     common, branches = _knobs(fields), fields.section("branches")
     if len(branches.values) > 1:
         raise InputError(f"space.branches may branch on one knob; got {', '.join(branches.values)}")
@@ -21,7 +21,7 @@ def parse_space(content: object) -> Space:
     grids, parts = ([common], [(fields, "")]) if selector is None else _branches(fields, selector, common)
     space = Space(
         tuple(grids),
-        _conditions(parts, "constraints"),
+        (*_conditions(parts, "constraints"), *map(_skipping, fields.sequence("skip"))),
         None if fields.get("default") is None else parse_config(fields.get("default"), "space.default"),
         hints=_conditions(parts, "hints"),
         runtime=tuple(map(str, fields.sequence("runtime"))),
@@ -35,6 +35,13 @@ def parse_space(content: object) -> Space:
 
 def parse_config(content: object, path: str) -> Config:
     return point({name: unquote(value) for name, value in flatten(Fields(content, path).values).items()})
+
+
+def _skipping(content: object) -> Constraint:
+    """Every config that has these values is left out."""
+    if not (values := parse_config(content, "each of space.skip")):
+        raise InputError("each of space.skip must name a knob")
+    return Constraint(" or ".join(f"{name} != {value!r}" for name, value in values.items()))
 
 
 def _knobs(fields: Fields) -> Grid:

@@ -25,7 +25,7 @@ class Standing:
 
     def has_failed(self, config: Config) -> bool:
         """One failure is enough: a config that is right only sometimes is wrong."""
-        return any(config in trials and not trials[config].ok for trials in (self.searched, self.raced))
+        return any(config in trials and not trials[config].is_valid for trials in (self.searched, self.raced))
 
     def ranking(self) -> list[Trial]:
         """The search trials of the configs that never failed, fastest first."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kexp.core.point import Case, Config
+from kexp.core.point import Case, Config, Point
 
 
 class Status(StrEnum):
@@ -23,9 +23,10 @@ class Phase(StrEnum):
 
 
 class Timer(StrEnum):
-    """Where a time came from. Only the first is a measurement of a GPU made by this run."""
+    """Where a time came from. Only the first two are measurements of real hardware, made by this run."""
 
     GPU = "gpu"
+    SERVING = "serving"
     INTERPRETER = "interpreter"
     REPLAY = "replay"
 
@@ -55,12 +56,16 @@ class Trial:
     config: Config
     status: Status
     time_us: float | None = None
+    """For a server, its objective as a time."""
     error: str | None = None
     phase: Phase = Phase.SEARCH
     samples_us: tuple[float, ...] = ()
     """In a race, the time of each round; rivals' rounds pair up."""
     baseline_us: float | None = None
     verdict: Verdict | None = None
+    metrics: Point | None = None
+    unmet: tuple[str, ...] = ()
+    """The limits that a server broke. It was measured, and cannot win."""
 
     def __post_init__(self) -> None:
         if self.ok != (self.time_us is not None):
@@ -69,6 +74,10 @@ class Trial:
     @property
     def ok(self) -> bool:
         return self.status is Status.OK
+
+    @property
+    def is_valid(self) -> bool:
+        return self.ok and not self.unmet
 
     @property
     def time(self) -> float:

@@ -1,7 +1,7 @@
 """The GPUs that a CUDA program started from here would see, found through NVML so that no context is made."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +32,10 @@ def visible_gpus() -> list[Gpu]:
         return [Gpu(**card) for card in amd_cards()]
     listing = os.environ.get("CUDA_VISIBLE_DEVICES")
     return gpus if listing is None else list(_listed(gpus, listing))
+
+
+def used_bytes(uuids: Sequence[str]) -> list[int]:
+    return [gpu.total_bytes - gpu.free_bytes for gpu in visible_gpus() if gpu.uuid in uuids] if uuids else []
 
 
 @cache

@@ -40,7 +40,8 @@ class Verdict(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return f"{self.cause}: {self.detail}" if self.cause else self.detail
+        measured = f"; measured at {rate:,.0f} tokens/s" if (rate := self.profile.tokens_per_s) else ""
+        return (f"{self.cause}: {self.detail}" if self.cause else self.detail) + measured
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Profile:
     """What it needs on each GPU, in GiB."""
     flaw: str | None = None
     """Why it can run nowhere."""
+    tokens_per_s: float | None = None
+    """The best that it has been measured at."""
 
     @property
     def description(self) -> str:

@@ -14,11 +14,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 from kexp.core.point import is_number, spell
 from kexp.core.processes import end_with
+from kexp.core.trial import Timer
 from kexp.results.run import Result, Run
+from kexp.results.serving_summary import latest_trials, shown_metrics
 
 PANELS_ACROSS = 3
 MAX_PANELS = 12
@@ -36,7 +39,8 @@ def drawing(run: Run, trials: pd.DataFrame) -> Iterator[Iterator[tuple[str, byte
     with ProcessPoolExecutor(len(PLOTS), get_context("fork"), end_with, (os.getpid(), signal.SIGKILL)) as pool:
         # Pickled now: the pool would do it from a thread, while the caller goes on using them.
         subject = pickle.dumps((run, trials))
-        pending = {name: pool.submit(_png, name, subject) for name in PLOTS if run.results}
+        names = PLOTS if run.results else ["pareto"] * any(trial.metrics for trial in run.trials)
+        pending = {name: pool.submit(_png, name, subject) for name in names}
         yield ((name, png) for name, future in pending.items() if (png := future.result()))
 
 
@@ -49,7 +53,7 @@ def _png(name: str, subject: bytes) -> bytes:
 
 def _times(run: Run, _: pd.DataFrame) -> Figure | None:
     """Time along the last axis, with a panel for each value of the others."""
-    if not run.results[0].row.case:
+    if not run.results[0].row.case or run.manifest.timer is Timer.SERVING:
         return None
     *others, axis = run.results[0].row.case
     groups: dict[str, list[Result]] = {}
@@ -120,6 +124,35 @@ def _winners(run: Run, _: pd.DataFrame) -> Figure | None:
     return figure
 
 
+def _pareto(run: Run, _: pd.DataFrame) -> Figure | None:
+    """Throughput against the latency that is limited, with the front that no config and load beats on both."""
+    if run.manifest.timer is not Timer.SERVING:
+        return None
+    across = next(name for name in shown_metrics(run) if name.endswith("_ms"))
+    figure, (panel,) = _panels(run, 1, (7.5, 5))
+    points = [
+        (trial.metrics[across], trial.metrics["tokens_per_s"], trial) for trial in latest_trials(run) if trial.metrics
+    ]
+    colours = {config: f"C{n % 10}" for n, config in enumerate(dict.fromkeys(trial.config for *_, trial in points))}
+    for x, y, trial in points:
+        panel.plot(x, y, "o" if trial.is_valid else "x", c=colours[trial.config])
+        panel.annotate(spell(trial.case), (x, y), (4, 4), textcoords="offset points", fontsize="xx-small")
+    front = sorted((x, y) for x, y, _ in points if not any(a <= x and b > y for a, b, _ in points))
+    panel.step(*zip(*front, strict=True), where="post", c="gray", zorder=0)
+    names = ["/".join(map(str, config.values())) for config in colours]
+    handles = [Line2D([], [], marker="o", ls="", c=colour) for colour in colours.values()]
+    panel.legend(
+        handles[:MAX_PANELS],
+        names[:MAX_PANELS],
+        title=" / ".join(run.manifest.knobs),
+        fontsize="x-small",
+        title_fontsize="xx-small",
+    )
+    panel.set(xlabel=f"{across} (a cross breaks a limit)", ylabel="tokens_per_s")
+    panel.grid(alpha=0.3)
+    return figure
+
+
 def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     across = min(count, PANELS_ACROSS)
     down = math.ceil(count / across)
@@ -128,4 +161,4 @@ def _panels(run: Run, count: int, size: tuple[float, float]) -> tuple[Figure, li
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
-PLOTS = {"time": _times, "knobs": _knob_effects, "winners": _winners}
+PLOTS = {"time": _times, "knobs": _knob_effects, "winners": _winners, "pareto": _pareto}

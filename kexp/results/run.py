@@ -47,6 +47,8 @@ class Result:
         return self.row.floor_us and self.row.floor_us / self.winner.time
 
     def figures(self) -> dict[str, float]:
+        if self.winner.metrics:
+            return {**self.winner.metrics, **({"gain": self.gain.ratio} if self.gain else {})}
         figures = {
             "time_us": self.winner.time,
             "incumbent_us": self.incumbent_us,

@@ -22,16 +22,25 @@ def recording_csv(run: Run) -> str:
         for trial in [_after_finals(run, searched, times_too=False)]
     ]
     label = ["timer"] if run.manifest.timer is Timer.INTERPRETER else []
-    return as_csv(records, [*_point_columns(records), "status", "time_us", "incumbent", *label])
+    return as_csv(
+        records,
+        [*_point_columns(records), "status", "time_us", "incumbent", *label, *_point_columns(records, ("metrics.",))],
+    )
 
 
 def results_csv(runs: Sequence[Run], name_runs: bool = False) -> str:
     records = [
-        {"run": run.name, **record, **_prefixed("kernel", stated(run.provenance["settings"]))}
+        {
+            "run": run.name,
+            **record,
+            **_prefixed(
+                "workload" if run.manifest.timer is Timer.SERVING else "kernel", stated(run.provenance["settings"])
+            ),
+        }
         for run in runs
         for record in result_records(run)
     ]
-    settings = _point_columns(records, ("kernel.",))
+    settings = _point_columns(records, ("metrics.", "kernel.", "workload."))
     return as_csv(records, [*(["run"] if name_runs else []), *_point_columns(records), *FOR_PEOPLE, *settings])
 
 
@@ -63,7 +72,10 @@ def _after_finals(run: Run, trial: Trial, times_too: bool) -> Trial:
 
 
 def _record(trial: Trial) -> Record:
-    outcome = {"time_us": trial.time_us} if trial.ok else {"error": trial.error or ""}
+    outcome: Record = {"time_us": trial.time_us} if trial.ok else {"error": trial.error or ""}
+    outcome |= _prefixed("metrics", trial.metrics or {}) | (
+        {"error": f"breaks {'; '.join(trial.unmet)}"} if trial.unmet else {}
+    )
     return {
         **_prefixed("case", trial.case),
         **_prefixed("config", trial.config),

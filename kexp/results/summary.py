@@ -9,6 +9,7 @@ from kexp.core.trial import Phase, Status, Timer
 from kexp.results.grids import escape, markdown
 from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
+from kexp.results.serving_summary import serving_blocks, shown_metrics
 from kexp.results.suite import suite_table
 
 REASONS_SHOWN = 5
@@ -16,6 +17,8 @@ REASONS_SHOWN = 5
 
 def summarise(run: Run) -> str:
     blocks = [f"# {escape(run.name)}", "\n".join(_context(run)), _winners(run), "\n".join(_findings(run))]
+    if run.manifest.timer is Timer.SERVING:
+        blocks += serving_blocks(run)
     if "operator" in run.provenance["settings"]:
         blocks.append(suite_table([run]))
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -43,6 +46,10 @@ def _context(run: Run) -> Iterator[str]:
         yield f"- **{run.label}.**"
     if run.manifest.timer is Timer.GPU:
         yield f"- {facts['device']}, Triton {facts['triton']}; {facts['timing']}"
+    if run.manifest.timer is Timer.SERVING:
+        server = " ".join(filter(None, map(facts.get, ("engine", "engine_version"))))
+        yield escape(f"- {facts['model'] or 'The server'}{f' on {server}' * bool(server)}; {facts['device']}")
+        yield escape(f"- objective: {facts['objective']}" + "".join(f"; {limit}" for limit in facts["limits"]))
     if "engine_hash" in facts:
         yield f"- {facts['engine']} {facts['engine_version']}'s own kernel, source {facts['engine_hash']}"
     if subject := spell(stated(facts["shapes"]) | stated(facts["settings"])):
@@ -55,9 +62,12 @@ def _winners(run: Run) -> str:
     if not run.results:
         return ""
     time = "time (us)" if run.manifest.timer is Timer.GPU else f"{run.manifest.timer} time (us)"
+    figures = {time: [result.winner.time for result in run.results]}
+    if run.manifest.timer is Timer.SERVING:
+        figures = {name: [result.figures()[name] for result in run.results] for name in shown_metrics(run)}
     columns = {
         "best config": [_config(run, result) for result in run.results],
-        time: [f"{result.winner.time:,.1f}" for result in run.results],
+        **{title: [f"{value:,.1f}" for value in values] for title, values in figures.items()},
         "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
         "over baseline": [_over_baseline(result) for result in run.results],
         "of ceiling": [f"{result.ceiling_share:.0%}" if result.ceiling_share else "" for result in run.results],

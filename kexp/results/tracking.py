@@ -212,7 +212,7 @@ def _title(run: Run) -> str:
 
 
 def _where(run: Run) -> str:
-    return str(run.provenance["device"] if run.manifest.timer is Timer.GPU else run.manifest.timer)
+    return str(run.provenance["device"] if run.manifest.timer in (Timer.GPU, Timer.SERVING) else run.manifest.timer)
 
 
 def _for_the_ui(trials: pd.DataFrame) -> pd.DataFrame:

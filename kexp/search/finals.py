@@ -10,6 +10,7 @@ from kexp.core.standings import Standing
 from kexp.core.trial import Gain, Trial, Verdict
 
 CHALLENGERS = 4
+SERVING_CHALLENGERS, SERVING_ROUNDS = 2, 4  # each finalist costs the start of a server
 WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
 MIN_GAIN = 1.005  # the draws, and where buffers happen to lie, move a time by about this much in every round alike
 MAX_ROUNDS, MIN_ROUNDS = 10, 5
@@ -18,10 +19,10 @@ RACE_US = 2e6  # slow kernels get fewer rounds
 T_99 = {1: 63.657, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}
 
 
-def finalists(standing: Standing, incumbent: Config | None) -> list[Config]:
+def finalists(standing: Standing, incumbent: Config | None, challengers: int = CHALLENGERS) -> list[Config]:
     ranking = standing.ranking()
     close = [t.config for t in ranking if t.config != incumbent and t.time <= WITHIN * ranking[0].time]
-    return [t.config for t in ranking if t.config == incumbent] + close[:CHALLENGERS]
+    return [t.config for t in ranking if t.config == incumbent] + close[:challengers]
 
 
 def rounds_for(round_us: float) -> int:

@@ -83,7 +83,7 @@ class Guided:
         for row, trial in zip(self._pool.rows(trial.config for trial in trials), trials, strict=True):
             speeds = self._speeds.setdefault(row, np.full(len(self._columns), np.nan))
             if trial.case in self._columns:
-                speeds[self._columns[trial.case]] = 1 / max(trial.time, SHORTEST_US) if trial.ok else 0
+                speeds[self._columns[trial.case]] = 1 / max(trial.time, SHORTEST_US) if trial.is_valid else 0
 
     def _choose(self, pending: list[int]) -> int | None:
         taken = {*self._speeds, *pending}

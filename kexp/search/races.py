@@ -25,11 +25,14 @@ class Races:
     progress: Progress
 
     def hold_finals(self) -> None:
+        challengers = finals.SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else finals.CHALLENGERS
         for done, row in enumerate(self.plan.rows):
             self.progress("finals", done, len(self.plan.rows))
             standing = self.standings[row.case]
             # When a finalist fails, the next best takes its place.
-            while not standing.lacks(row.incumbent) and (rivals := finals.finalists(standing, row.incumbent)):
+            while not standing.lacks(row.incumbent) and (
+                rivals := finals.finalists(standing, row.incumbent, challengers)
+            ):
                 if self._race(row, rivals, Phase.FINAL) or not any(map(standing.has_failed, rivals)):
                     break
 
@@ -88,12 +91,14 @@ class Races:
         if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
             return []
         trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds, phase)]
-        self.record(finals.judge(trials, row.incumbent) if trials[0].ok else trials)
-        return trials if trials[0].ok else []
+        is_whole = bool(trials) and trials[0].is_valid
+        self.record(finals.judge(trials, row.incumbent) if is_whole else trials)
+        return trials if is_whole else []
 
     def _rounds(self, round_us: float, rivals: int) -> int:
         """One round cannot tell two rivals apart."""
-        return max(self.plan.experiment.method.rounds or finals.rounds_for(round_us), min(rivals, 2))
+        usual = finals.SERVING_ROUNDS if self.bench.timer is Timer.SERVING else finals.rounds_for(round_us)
+        return max(self.plan.experiment.method.rounds or usual, min(rivals, 2))
 
     @property
     def _launches_per_sample(self) -> int:

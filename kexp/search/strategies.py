@@ -9,6 +9,7 @@ from kexp.search.simple import Listed, shuffled
 
 # Each name with its default budget. 96 is six rounds of 16 cores, and enough to come within 1% on the recordings.
 BUDGETS = {"guided": 96, "random": 96, "grid": None, "list": None, "autotune": None}
+SERVING_BUDGET = 8  # each config costs the start of a server
 
 
 def strategy_maker(search: Search) -> Callable[[Problem, int], Strategy]:

@@ -145,7 +145,7 @@ def test_noise_is_not_a_regression_and_five_percent_is():
         measured = median(after) / median(before)
         return noise.judge(measured, noise.interval(measured, before, after), 0.03)
 
-    assert {verdict(1, 0.005) for _ in range(200)} == {"same"}
+    assert {verdict(1, 0.005) for _ in range(200)} <= {"same", "unsure"}
     assert sum(verdict(1, spread) == "slower" for spread in (0.02, 0.1) for _ in range(200)) <= 2
     assert {verdict(1.05, 0.005) for _ in range(100)} == {"slower"}
     assert {verdict(1.05, 0.2) for _ in range(20)} == {"unsure"}

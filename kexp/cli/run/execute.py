@@ -26,6 +26,7 @@ from kexp.core.journal import Journal
 from kexp.core.manifest import Manifest
 from kexp.core.point import Point, freeze, point
 from kexp.core.roles import Bench
+from kexp.core.serving import Workload
 from kexp.core.version import __version__
 from kexp.hardware.watch import watching
 from kexp.results.folder import write_results
@@ -57,7 +58,9 @@ def execute(job: Job, folder: Path, started: float) -> int:
         raise stopped
     if not job.in_suite:
         print(f"The table is {folder / layout.TABLE}", flush=True)
-    return int(bool(run.unsolved) or any(stale_entries(run)))
+    # That no server bears the highest loads is part of the answer.
+    is_unsolved = not run.results if job.experiment.serving else bool(run.unsolved)
+    return int(is_unsolved or any(stale_entries(run)))
 
 
 def _one_line(run: Run) -> str:
@@ -76,11 +79,12 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
     experiment, run = job.experiment, None
     seconds = (experiment.search.max_seconds or math.inf) / (2 if job.is_followed else 1)
     deadline = started + seconds - min(CLOSING_S[job.tracking], seconds / 4)
+    card = None if experiment.serving else experiment.hardware.uuid  # a server may well be several processes
     try:
         with (
-            _bench(job, folder) as bench,
+            _bench(job, folder, deadline) as bench,
             showing_progress(folder.name, deadline) as progress,
-            watching(experiment.hardware.uuid) as watch,
+            watching(card) as watch,
         ):
             make_strategy = strategy_maker(experiment.search)  # its imports overlap the bench's
             plan = Plan(experiment, bench, job.in_use, job.seed_table, job.retimed)
@@ -101,7 +105,11 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
     return replace(run, manifest=manifest), None
 
 
-def _bench(job: Job, folder: Path) -> AbstractContextManager[Bench]:
+def _bench(job: Job, folder: Path, deadline: float) -> AbstractContextManager[Bench]:
+    if job.experiment.serving:
+        from kexp.bench.serving.bench import ServingBench  # a kernel's job need not wait for aiohttp
+
+        return ServingBench(job.experiment, folder, deadline)
     if job.recording:
         return nullcontext(ReplayBench(job.recording, job.experiment.hardware.device_name))
     return KernelBench(job.experiment, folder / layout.LOG, keep=job.in_suite)
@@ -110,13 +118,21 @@ def _bench(job: Job, folder: Path) -> AbstractContextManager[Bench]:
 def _manifest(plan: Plan, bench: Bench) -> Manifest:
     experiment, space = plan.experiment, plan.problem.space
     kernel = experiment.kernel
-    measured = {
+    measured: dict[str, object] = {
         **bench.provenance,
         "shapes": experiment.shapes,
         "settings": kernel.settings if kernel else {},
         "strategy": experiment.search.strategy,
         "seed": experiment.seed,
     }
+    if serving := experiment.serving:
+        limits = serving.objective.limits
+        measured |= {
+            "settings": _workload_settings(serving.workload),
+            "objective": serving.objective.metric,
+            "limits": [limit.text for limit in limits],
+            "limited": sorted({name for limit in limits for name in limit.names}),
+        }
     identity = measured | {
         "space": space.definition(),
         "target": kernel and kernel.target,
@@ -139,6 +155,13 @@ def _manifest(plan: Plan, bench: Bench) -> Manifest:
         rows=tuple(plan.rows),
         selector=space.selector,
     )
+
+
+def _workload_settings(workload: Workload) -> dict[str, object]:
+    spans = {"input_len": workload.input_len, "output_len": workload.output_len}
+    lengths = {name: span[0] if span[0] == span[1] else span for name, span in spans.items()}
+    own = {"file": workload.file} if workload.file else {**lengths, "shared_prefix": workload.shared_prefix}
+    return {**own, "samples": workload.samples}
 
 
 def _adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Manifest:

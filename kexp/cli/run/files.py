@@ -25,7 +25,12 @@ from kexp.models.hub import is_hub_id
 
 COMMON = "common"
 FALLBACK = "without_gpu"
-STANDS_ALONE_WITH = {"kernel": {"source"}, "model": {"hidden_size", "config"}, "hardware": {"device_name"}}
+STANDS_ALONE_WITH = {
+    "kernel": {"source"},
+    "model": {"hidden_size", "config"},
+    "hardware": {"device_name"},
+    "engine": {"command"},
+}
 
 
 @dataclass(frozen=True)

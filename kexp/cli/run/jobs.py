@@ -11,6 +11,7 @@ from kexp.bench.replay import Recording
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run.kernel_block import check_applies, check_names, parse_kernel
 from kexp.cli.run.method import parse_method, reporting
+from kexp.cli.run.serving_block import check_serving, parse_serving, serving_space
 from kexp.cli.run.shapes import served
 from kexp.core import layout
 from kexp.core.dtypes import short_name
@@ -26,14 +27,14 @@ from kexp.hardware.choose import choose, for_planning, parse_hardware
 from kexp.hardware.detect import visible_gpus
 from kexp.kernels.engines.package import Package
 from kexp.models.model import Model
-from kexp.search.strategies import BUDGETS
+from kexp.search.strategies import BUDGETS, SERVING_BUDGET
 from kexp.tables.loader import pick_table, read_table
 from kexp.tables.table import Rule, Table
 
 ROOT_KEYS = (
     *GROUPS,
     *("seed", "budget", "incumbent", "warm_start", "replay", "check", "timing", "timeout", "compile", "lookup"),
-    *("profile", "deployment", "retime", "parallel"),
+    *("profile", "deployment", "retime", "parallel", "workload", "objective"),
     *("out", "fresh", "dry_run", "tracking"),
 )
 TABLE_KEYS = ("incumbent", "warm_start", "retime")
@@ -136,11 +137,16 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
     if model and recording is None:
         check_applies(root.section("kernel"), model)
     kernel = parse_kernel(root.section("kernel"), origin.kernel_folder)
-    if kernel is None and recording is None:
+    serving = parse_serving(root)
+    if kernel is None and recording is None and serving is None:
         shipped = ", ".join(sorted(set(origin.groups.options("kernel")) - {"none"}))
         raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
     hardware = parse_hardware(root.get("hardware"))
     space, cases = parse_space(root.get("space")), _cases(root.section("cases"))
+    if serving:
+        space = serving_space(space, serving.engine, model.tp if model else 1)
+    elif root.get("objective"):
+        raise InputError("an objective is for a server, and there is no workload. A kernel's is its time.")
     between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
     shapes, labels = served(root, model, kernel, required=recording is None)
     experiment = Experiment(
@@ -156,7 +162,12 @@ def _experiment(root: Fields, origin: Origin, recording: Recording | None) -> Ex
         parse_method(root, hardware),
         root.integer("seed", least=0) or 0,
         {axis: root.section("lookup").choice(axis, RULES) for axis in root.section("lookup").values},
+        serving,
     )
+    if serving:
+        check_serving(experiment, root)
+        Problem(space, experiment.cases, experiment.context).validate()
+        return replace(experiment, shapes=Point(), labels=Point(experiment.labels, precision=model and model.precision))
     if kernel:
         check_names(experiment, kernel, root.section("kernel").section("choices"), origin.undeclared)
     if recording:
@@ -217,12 +228,15 @@ def _search(root: Fields, space: Space, between_keys: bool) -> Search:
         raise InputError("strategy=list and strategy.configs, a list of configs, go together: give both or neither")
     if name == "grid" and budget.get("configs") is None and space.size > MAX_GRID:
         raise InputError(f"a grid of {space.size:,} configs is past the limit of {MAX_GRID:,}. Set budget.configs.")
+    if root.get("workload") is not None:  # a server's listed config need name only what differs from the default
+        configs = [Point({**(space.default or {}), **config}) for config in configs]
     bases = space.without_runtime()  # listed or not, run-time knobs are swept
     configs = [Point({k: v for k, v in config.items() if k not in space.runtime}) for config in configs]
     return Search(
         name,
         tuple(bases.complete(config, "strategy.configs") if space.knobs else config for config in configs),
-        budget.integer("configs") or BUDGETS[name],
+        budget.integer("configs")
+        or (SERVING_BUDGET if BUDGETS[name] and root.get("workload") is not None else BUDGETS[name]),
         budget.number("seconds"),
         between_keys,
     )

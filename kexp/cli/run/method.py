@@ -13,7 +13,7 @@ AVERAGES = ("median", "mean", "none")
 
 
 def parse_method(root: Fields, hardware: Hardware) -> Method:
-    check, timeout = root.section("check", ["rtol", "atol"]), root.section("timeout", ["compile_s", "run_s"])
+    check, timeout = root.section("check", ["rtol", "atol"]), root.section("timeout", ["compile_s", "run_s", "start_s"])
     timing = root.section("timing", TIMING_KEYS)
     timeout.require("compile_s", "run_s")
     repeats = timing.integer("repeats") or 1
@@ -30,6 +30,7 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
         timing.integer("rounds"),
         1 if hardware.is_interpreter else repeats,
         timing.choice("average", AVERAGES) == "mean",
+        timeout.number("start_s") or math.inf,
     )
 
 

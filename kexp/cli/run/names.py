@@ -11,7 +11,20 @@ from kexp.cli.run.overrides import is_path_key, key_of, value_of
 MAX_NAME = 100
 IN_BASE = ("kernel.package", "experiment", "kernel", "kernel.source", "model", "model.config", "model.tp", "model.ep")
 # Another value of any other key extends a run, or replaces it, so only a sweep over that key needs it in the name.
-DISTINCTIVE = ("kernel", "model", "space", "strategy", "seed", "timing", "replay", "retime", "engine", "profile")
+DISTINCTIVE = (
+    "kernel",
+    "model",
+    "space",
+    "strategy",
+    "seed",
+    "timing",
+    "replay",
+    "retime",
+    "engine",
+    "profile",
+    "workload",
+    "objective",
+)
 BARE = ("strategy", "hardware", "space", "engine", "profile")
 DEFAULTS = ("strategy=guided", "seed=0", "profile=auto")
 

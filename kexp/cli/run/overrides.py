@@ -20,6 +20,7 @@ PATH_KEYS = (
     "kernel.package",
     "model.config",
     "deployment.manifest",
+    "workload.file",
 )
 FILE = "_file"  # a kernel setting whose name ends in this is a path too
 COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says so

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kexp.cli.main import warn
+from kexp.cli.run.serving_block import ENGINE_KEYS
 from kexp.core.errors import InputError, NotApplicableError
 from kexp.core.experiment import Kernel
 from kexp.core.fields import Fields
@@ -15,7 +16,7 @@ from kexp.models.model import Model, parse_block_shape
 
 def served(root: Fields, model: Model | None, kernel: Kernel | None, required: bool) -> tuple[Point, Point]:
     """The shapes, and labels that say whose they are."""
-    engine, needs = root.section("engine", ["name"]).text("name"), root.section("kernel").text("needs")
+    engine, needs = root.section("engine", ENGINE_KEYS).text("name"), root.section("kernel").text("needs")
     labels = stated({"engine": engine, "profile": root.text("profile")})
     if kernel and kernel.engine not in (None, engine):
         raise NotApplicableError(f"kernel={kernel.name} is {kernel.engine}'s own, and the engine is {engine}")

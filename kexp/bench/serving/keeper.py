@@ -1,0 +1,48 @@
+"""The process between kexp and a server. However kexp ends, this ends the server and all that it started."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from kexp.core.processes import write_output_to
+
+PR_SET_CHILD_SUBREAPER = 36
+GRACE_S = 5
+NOT_FOUND = 127
+
+
+def serve(connection: Connection) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # a child that makes itself a daemon then stays ours
+    signal.signal(signal.SIGTERM, _leave)
+    with suppress(EOFError, ConnectionError):
+        words, log = connection.recv()
+        connection.send(_run(words, log))
+    _leave()
+
+
+def _run(words: list[str], log: Path) -> int:
+    write_output_to(log)
+    try:
+        return subprocess.call(words)
+    except OSError as error:
+        print(f"cannot run {words[0]}: {error.strerror}")
+        return NOT_FOUND
+
+
+def _leave(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    how = signal.SIGTERM
+    while family := psutil.Process().children(recursive=True):
+        for process in family:
+            with suppress(psutil.Error):
+                process.send_signal(how)
+        psutil.wait_procs(family, GRACE_S)
+        how = signal.SIGKILL
+    os._exit(0)

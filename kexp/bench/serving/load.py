@@ -1,0 +1,157 @@
+"""The load generator. While requests are in flight it only notes when bytes arrive; it reads them afterwards."""
+
+import asyncio
+import gc
+import json
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from kexp.bench.serving.requests import Request
+from kexp.bench.serving.server import Failure
+from kexp.core.trial import Status
+
+ENDPOINT = "/v1/completions"
+HEADERS = {"Content-Type": "application/json"}
+RAMP_S = 0.001  # between the first requests of two streams, so that none waits for the others' connections
+TICK_S = 0.01
+LATE_S = 0.01
+BUSY = 0.8  # of a core; or, of the ticks, one in ten late
+
+
+class Reply(NamedTuple):
+    """Seconds from the request's arrival."""
+
+    first_s: float
+    last_s: float
+    tokens: int
+
+
+class Outcome(NamedTuple):
+    replies: list[Reply]
+    seconds: float
+    was_saturated: bool
+
+
+@dataclass
+class _Exchange:
+    body: bytes
+    arrival: float = 0.0
+    chunks: list[tuple[float, bytes]] = field(default_factory=list)
+
+
+@dataclass
+class Load:
+    url: str
+    extra: Mapping[str, Any]
+    silence_s: float
+    too_slow: str
+    """What to say when no stream has had a byte for `silence_s`."""
+
+    async def send(
+        self, requests: Sequence[Request], concurrency: int | None, rate: float | None, seed: int
+    ) -> Outcome:
+        """With a rate, arrivals are Poisson, and a request that has to wait for a stream is already waiting."""
+        exchanges = [_Exchange(self._body(request)) for request in requests]
+        rng, streams = random.Random(seed), min(concurrency or len(requests), len(requests))
+        gaps = (
+            (rng.expovariate(rate) for _ in requests)
+            if rate
+            else (RAMP_S * (n < streams) for n in range(len(requests)))
+        )
+        self._in_flight, self._heard, self._lags = 0, time.perf_counter(), list[float]()
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
+        gc.disable()  # a collection would pass for a stall of the server
+        started, cpu_started = time.perf_counter(), time.thread_time()
+        try:
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
+                asyncio.TaskGroup() as group,
+            ):
+                watchdog, free = group.create_task(self._watch()), asyncio.Semaphore(streams)
+                sent = []
+                for exchange, offset in zip(exchanges, accumulate(gaps), strict=True):
+                    await asyncio.sleep(max(0, started + offset - time.perf_counter()))
+                    await free.acquire()
+                    exchange.arrival = started + offset if rate else 0.0
+                    sent.append(group.create_task(self._exchange(session, exchange)))
+                    sent[-1].add_done_callback(lambda _: free.release())
+                await asyncio.wait(sent)
+                watchdog.cancel()
+        except* Failure as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            gc.enable()
+        seconds = time.perf_counter() - min(exchange.arrival for exchange in exchanges)
+        is_late = sum(lag > LATE_S for lag in self._lags) > 1 + len(self._lags) / 10
+        return Outcome(
+            list(map(_reply, exchanges)), seconds, is_late or time.thread_time() - cpu_started > BUSY * seconds
+        )
+
+    def _body(self, request: Request) -> bytes:
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return json.dumps(
+            {**streaming, **self.extra, "prompt": request.prompt, "max_tokens": request.output_len}
+        ).encode()
+
+    async def _exchange(self, session: aiohttp.ClientSession, exchange: _Exchange) -> None:
+        now = time.perf_counter()
+        exchange.arrival, self._heard = exchange.arrival or now, self._heard if self._in_flight else now
+        self._in_flight += 1
+        try:
+            async with session.post(
+                self.url + ENDPOINT, data=exchange.body, headers=HEADERS, allow_redirects=False
+            ) as answer:
+                if answer.status != 200:
+                    said = " ".join((await answer.text(errors="replace")).split())[:200]
+                    raise Failure(Status.ERROR, f"the server answered {answer.status}: {said}")
+                async for data in answer.content.iter_any():
+                    self._heard = time.perf_counter()
+                    exchange.chunks.append((self._heard, data))
+        except aiohttp.ClientError as error:
+            raise Failure(Status.ERROR, f"a request was dropped ({type(error).__name__}: {error})") from None
+        self._in_flight -= 1
+
+    async def _watch(self) -> None:
+        """Notes how late its own ticks come, which is how late any timestamp may be."""
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(TICK_S)
+            self._lags.append(time.perf_counter() - before - TICK_S)
+            if self._in_flight and before - self._heard > self.silence_s:
+                raise Failure(Status.TIMEOUT, self.too_slow)
+
+
+def _reply(exchange: _Exchange) -> Reply:
+    texts, choices, tokens = [], [], None
+    for moment, event in _events(exchange.chunks):
+        if event.get("error"):
+            raise Failure(Status.ERROR, f"a request failed: {str(event['error'])[:200]}")
+        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+        for choice in event.get("choices") or ():
+            choices.append(moment)
+            texts += [moment] * bool(choice.get("text"))
+    if not choices or not isinstance(tokens, int) or tokens < 1:
+        lack = "without the usage that says how many tokens it had" if choices else "with no token"
+        raise Failure(Status.ERROR, f"a request was dropped: its stream ended {lack}")
+    return Reply((texts or choices)[0] - exchange.arrival, (texts or choices)[-1] - exchange.arrival, tokens)
+
+
+def _events(chunks: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, dict[str, Any]]]:
+    """Server-sent events, each with the time at which its line was whole."""
+    rest = b""
+    for moment, data in chunks:
+        *lines, rest = (rest + data).split(b"\n")
+        for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if payload != b"[DONE]":
+                try:
+                    yield moment, dict(json.loads(payload))
+                except (ValueError, TypeError):
+                    raise Failure(
+                        Status.ERROR, f"the server sent an event that is no JSON object: {payload[:80]!r}"
+                    ) from None

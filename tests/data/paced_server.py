@@ -1,0 +1,92 @@
+"""An OpenAI-compatible server with known delays, and with each fault on request. It is lean, so that they stay true.
+
+usage: paced_server.py PORT [FIRST_MS GAP_MS] [--mode MODE]
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+
+parser = argparse.ArgumentParser()
+parser.add_argument("port", type=int)
+parser.add_argument("first_ms", type=float, nargs="?", default=5)
+parser.add_argument("gap_ms", type=float, nargs="?", default=1)
+parser.add_argument("--mode", default="plain")
+given = parser.parse_args()
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+in_flight = 0
+
+
+def chunk(event):
+    data = f"data: {json.dumps(event)}\n\n".encode()
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+TOKEN = chunk({"choices": [{"text": "a"}]})
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.received = transport, b""
+
+    def data_received(self, data):
+        self.received += data
+        head, whole, body = self.received.partition(b"\r\n\r\n")
+        length = re.search(rb"content-length: (\d+)", head, re.I)
+        if whole and len(body) >= int(length[1] if length else 0):
+            self.received = b""
+            if body:
+                self.complete(json.loads(body))
+            else:
+                self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+    def complete(self, request):
+        global in_flight
+        in_flight += 1
+        if "PROMPTS" in os.environ:
+            with open(os.environ["PROMPTS"], "a") as file:  # noqa: PTH123
+                print(json.dumps([os.getpid(), request["prompt"]]), file=file)
+        if given.mode == "abort" or (given.mode == "fragile" and in_flight > 2):
+            os.abort()
+        slowness = {"slow": 4, "eager": 0.2}.get(given.mode, 1)
+        first_ms = given.first_ms * (20 if given.mode == "eager" else slowness)
+        self.transport.write(HEAD)
+        if given.mode != "hang":
+            self.send_at(asyncio.get_running_loop().time() + first_ms / 1e3, given.gap_ms * slowness / 1e3, 0, request)
+
+    def send_at(self, moment, gap_s, sent, request):
+        asyncio.get_running_loop().call_at(moment, self.send, moment, gap_s, sent, request)
+
+    def send(self, moment, gap_s, sent, request):
+        global in_flight
+        tokens = 2 if given.mode == "pairs" else 1
+        self.transport.write(TOKEN)
+        if given.mode == "drop":
+            self.transport.close()
+        elif (sent := sent + tokens) < request["max_tokens"]:
+            self.send_at(moment + tokens * gap_s, gap_s, sent, request)
+        else:
+            in_flight -= 1
+            self.transport.write(chunk({"choices": [], "usage": {"completion_tokens": sent}}) + b"0\r\n\r\n")
+
+
+async def main():
+    if given.mode == "refuse":
+        sys.exit("ValueError: no such back end")
+    if given.mode == "memory":
+        sys.exit("torch.OutOfMemoryError: CUDA out of memory")
+    if given.mode == "daemon":
+        code = "import signal, time; signal.signal(signal.SIGHUP, signal.SIG_IGN); time.sleep(600)"
+        subprocess.Popen([sys.executable, "-c", code], start_new_session=True)
+    if os.listdir(os.environ.get("TABLES", ".")) == ["table.json"]:  # noqa: PTH208
+        print("Using", os.environ["TABLES"])
+    if given.mode != "mute":
+        await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", given.port, backlog=4096)
+    await asyncio.Event().wait()
+
+
+asyncio.run(main())
