@@ -16,6 +16,7 @@ from common import moe_layers
 import kexp
 from kexp.bench.kernel.timers import DeviceTimer, Launch
 from kexp.bench.replay import Recording
+from kexp.core.standings import Standings
 from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate
 
 
@@ -31,11 +32,11 @@ def gemms_us(timer: DeviceTimer, arguments: tuple[torch.Tensor, ...], config: di
 def main(run: Path, recording: Path) -> None:
     table, timer = kexp.load_table(run / "table.json"), DeviceTimer(cold=True)
     shapes = {name: table.provenance["shapes"][name] for name in ("E", "N", "K", "topk")}
-    recorded = {case["M"]: trials.values() for case, trials in Recording(recording).trials.items() if case["M"] >= 256}
+    recorded = {case["M"]: own for case, own in Standings(Recording(recording).trials).items() if case["M"] >= 256}
     print(f"{torch.cuda.get_device_name()}, microseconds\n    M     kexp  recorded  ratio")
     for M, arguments in moe_layers(**shapes, sizes=tuple(recorded)).items():
         own = gemms_us(timer, arguments, table.lookup(M=M).config)
-        best = min(trial.time for trial in recorded[M] if trial.ok)
+        best = recorded[M].ranking()[0].time
         print(f"{M:5} {own:8.1f} {best:9.1f} {own / best:6.3f}")
 
 

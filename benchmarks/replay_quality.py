@@ -29,7 +29,7 @@ def slowdowns(recording: Recording, search: Search, seed: int) -> list[float]:
     plan = Plan(experiment, bench := ReplayBench(recording, None), None, None)
     with tempfile.TemporaryDirectory() as folder, Journal(Path(folder, "trials.jsonl"), bench.timer) as journal:
         Runner(plan, bench, strategy_maker(search)(plan.problem, seed), journal).run()
-    found, recorded = Standings(journal.trials), Standings(t for row in recording.trials.values() for t in row.values())
+    found, recorded = Standings(journal.trials), Standings(recording.trials)
     return [found[row.case].winner(row.incumbent).time / recorded[row.case].ranking()[0].time for row in plan.rows]
 
 

@@ -38,6 +38,7 @@ class Runner:
         self._standings = Standings(filter(self._stands, self.journal.trials))
         self._tried: dict[Config, list[Trial]] = {}
         self._owed: dict[Config, int] = {}  # trials still to come, for each base under way
+        self._known: set[Config] = set()  # to the strategy: told, or pending
         self._failures: list[Trial] = []
         self._any_ok = any(trial.ok for trial in self.journal.trials)
 
@@ -51,17 +52,14 @@ class Runner:
     def _search(self) -> None:
         now = time.monotonic()
         until = now + SEARCH_SHARE * (self.deadline - now)
-        budget = self.plan.experiment.search.max_configs or self._problem.for_strategies.space.size + len(
-            self.plan.rows
-        )
+        everything = self._problem.for_strategies.space.size + len(self.plan.rows)  # incumbents may lie outside
+        budget = self.plan.experiment.search.max_configs or everything
         waiting = deque(self._resume(budget))
         while (left_s := until - time.monotonic()) > 0:
             while waiting and len(self._owed) < self.bench.capacity:
                 self._submit(waiting.popleft())
             if not waiting and (room := min(self.bench.capacity - len(self._owed), budget - len(self._tried))) > 0:
-                # An old config that none of today's cases can run has nothing to tell, and is not pending either.
-                known = {base for base, trials in self._tried.items() if trials or base in self._owed}
-                for base in self.strategy.ask(room, known):
+                for base in self.strategy.ask(room, self._known):
                     self._submit(base)
             if not self._owed:
                 return
@@ -98,6 +96,9 @@ class Runner:
             if cases := [case for case in wanted if config not in self._standings[case].searched]:
                 self._owed[base] = self._owed.get(base, 0) + len(cases)
                 self.bench.submit(config, cases)
+        # An old config that none of today's cases can run has nothing to tell, and is not pending either.
+        if self._tried[base] or base in self._owed:
+            self._known.add(base)
         if base not in self._owed:
             self._tell(base)
 

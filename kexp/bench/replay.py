@@ -5,17 +5,18 @@ import hashlib
 import io
 import json
 import math
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from kexp.core.errors import InputError
-from kexp.core.fields import unquote, whole
+from kexp.core.fields import whole
 from kexp.core.files import read_text
-from kexp.core.point import Case, Config, Point, freeze, is_number, spell
+from kexp.core.point import Case, Config, Point, freeze, spell
 from kexp.core.roles import CaseFacts
 from kexp.core.space import Space
 from kexp.core.trial import Phase, Status, Timer, Trial
@@ -23,20 +24,30 @@ from kexp.core.trial import Phase, Status, Timer, Trial
 WINDOW = 18  # configs under way at once, as on a host with 16 cores
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 
+Outcome: TypeAlias = float | Status  # the time, or how it failed
+
 
 class Recording:
     """A CSV with the columns `case.NAME`, `config.NAME`, `status`, `time_us` and `incumbent`."""
 
     def __init__(self, path: Path) -> None:
-        self.trials: dict[Case, dict[Config, Trial]] = {}
+        self.outcomes: dict[Case, dict[Config, Outcome]] = defaultdict(dict)
         self.incumbents: dict[Case, Config] = {}
         self.timer = Timer.REPLAY
         self._parse(path, text := read_text(path))
-        if not self.trials:
+        if not self.outcomes:
             raise InputError(f"{path} has no trials")
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self.cases = tuple(self.trials)
-        self.space = Space.listing(config for trials in self.trials.values() for config in trials)
+        self.cases = tuple(self.outcomes)
+        self.space = Space.listing(chain.from_iterable(self.outcomes.values()))
+
+    def trial(self, case: Case, config: Config) -> Trial:
+        outcome = self.outcomes[case][config]
+        return Trial(case, config, outcome) if isinstance(outcome, Status) else Trial(case, config, Status.OK, outcome)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [self.trial(case, config) for case, configs in self.outcomes.items() for config in configs]
 
     def _parse(self, path: Path, text: str) -> None:
         lines = text.split("\n")
@@ -44,27 +55,41 @@ class Recording:
         delimiter = max(",;\t", key=lines[top].count)  # a spreadsheet saves whichever its locale prefers
         reader = csv.reader(io.StringIO("\n".join(lines[top:])), delimiter=delimiter, skipinitialspace=True)
         try:
-            header = _header(next(reader, []))
+            layout = _Layout(_header(next(reader, [])), delimiter)
             for cells in reader:
-                if "".join(cells).strip():
-                    if "".join(cells[len(header) :]).strip() or len(cells) < len(header):
-                        raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-                    self._add(dict(zip(header, map(str.strip, cells), strict=False)), delimiter)
+                if any(cells) and "".join(cells).strip():
+                    self._add(layout, cells)
         except (ValueError, csv.Error) as error:
             raise InputError(f"{path}, line {top + max(reader.line_num, 1)}: {error}") from None
 
-    def _add(self, row: Mapping[str, str], delimiter: str) -> None:
-        case, config = _columns(row, "case."), _columns(row, "config.")
-        if row["status"].lower() not in list(Status):
-            raise ValueError(f"the status must be one of {', '.join(Status)}; got '{row['status']}'")
-        status = Status(row["status"].lower())
-        trial = Trial(case, config, status, _time(row["time_us"], delimiter) if status is Status.OK else None)
-        if self.trials.setdefault(case, {}).setdefault(config, trial) != trial:
+    def _add(self, layout: "_Layout", cells: list[str]) -> None:
+        layout.check_width(cells)
+        case, config, outcome = layout.case(cells), layout.config(cells), layout.outcome(cells)
+        if self.outcomes[case].setdefault(config, outcome) != outcome:
             raise ValueError(f"{spell(config)} at {spell(case)} is recorded twice, with different results")
-        if _cell(row.get("incumbent", "")) in (1, "yes"):
+        if _cell(layout.text(cells, "incumbent")) in (1, "yes"):
             self.incumbents[case] = config
-        if row.get("timer") == Timer.INTERPRETER:
+        if layout.text(cells, "timer") == "interpreter":
             self.timer = Timer.INTERPRETER
+
+
+class _Layout:
+    """Which column holds what. Each case and config recurs many times, and is parsed once."""
+
+    def __init__(self, header: list[str], delimiter: str) -> None:
+        self._width, self._delimiter = len(header), delimiter
+        self._places = {name: place for place, name in enumerate(header)}
+        self.case, self.config = (_point_reader(header, prefix) for prefix in ("case.", "config."))
+
+    def check_width(self, cells: list[str]) -> None:
+        if len(cells) != self._width and (len(cells) < self._width or "".join(cells[self._width :]).strip()):
+            raise ValueError(f"it has {len(cells)} cells, and the header has {self._width}")
+
+    def text(self, cells: list[str], name: str) -> str:
+        return cells[self._places[name]].strip() if name in self._places else ""
+
+    def outcome(self, cells: list[str]) -> Outcome:
+        return _failure(self.text(cells, "status")) or _time(self.text(cells, "time_us"), self._delimiter)
 
 
 def _header(cells: list[str]) -> list[str]:
@@ -79,9 +104,22 @@ def _header(cells: list[str]) -> list[str]:
     return header
 
 
-def _columns(row: Mapping[str, str], prefix: str) -> Point:
-    """An empty cell is a knob that this config does not have."""
-    return Point({name[len(prefix) :]: _cell(text) for name, text in row.items() if text and name.startswith(prefix)})
+def _point_reader(header: list[str], prefix: str) -> Callable[[list[str]], Point]:
+    places = {name.removeprefix(prefix): place for place, name in enumerate(header) if name.startswith(prefix)}
+
+    @cache
+    def parse(*texts: str) -> Point:
+        """An empty cell is a knob that this config does not have."""
+        return Point({name: _cell(text.strip()) for name, text in zip(places, texts, strict=True) if text.strip()})
+
+    return lambda cells: parse(*map(cells.__getitem__, places.values()))
+
+
+@cache
+def _failure(status: str) -> Status | None:
+    if status.lower() not in list(Status):
+        raise ValueError(f"the status must be one of {', '.join(Status)}; got '{status}'")
+    return None if status.lower() == Status.OK else Status(status.lower())
 
 
 @cache
@@ -94,10 +132,13 @@ def _cell(text: str) -> Any:
 
 
 def _time(text: str, delimiter: str) -> float:
-    value = unquote(text if delimiter == "," else text.replace(",", "."))
-    if not is_number(value) or not 0 < value < math.inf:
+    try:
+        value = float(text if delimiter == "," else text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
         raise ValueError(f"time_us must be a number above 0 where the status is ok; got '{text}'")
-    return float(value)
+    return value
 
 
 class ReplayBench:
@@ -111,10 +152,10 @@ class ReplayBench:
         self.provenance = {"device": device_name, "timing": "replay", "recording_hash": recording.digest}
 
     def survey(self, case: Case) -> CaseFacts:
-        return CaseFacts(self._recording.incumbents.get(case), allowed=tuple(self._recording.trials[case]))
+        return CaseFacts(self._recording.incumbents.get(case), allowed=tuple(self._recording.outcomes[case]))
 
     def submit(self, config: Config, cases: Sequence[Case]) -> None:
-        self._under_way.append([self._recording.trials[case][config] for case in cases])
+        self._under_way.append([self._recording.trial(case, config) for case in cases])
 
     def collect(self, timeout_s: float | None) -> list[Trial]:
         return self._under_way.popleft()
@@ -123,5 +164,5 @@ class ReplayBench:
         self._under_way.clear()
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
-        trials = [self._recording.trials[case][config] for config in configs]
+        trials = [self._recording.trial(case, config) for config in configs]
         return [replace(trial, samples_us=(trial.time,) * rounds) for trial in trials]

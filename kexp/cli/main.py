@@ -1,6 +1,7 @@
 """`kexp`: picks the command, imports only that one, and turns errors into exit statuses."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -29,6 +30,7 @@ _noted: set[str] = set()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     _noted.clear()
+    gc.set_threshold(100_000)  # at the default of 700, collecting takes a third of the time that a large journal does
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
     try:
         with warnings.catch_warnings():

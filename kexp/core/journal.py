@@ -12,6 +12,7 @@ from kexp.core.point import Point, point
 from kexp.core.trial import Gain, Phase, Status, Timer, Trial, Verdict
 
 FORMAT = 1
+STATUSES, PHASES = {str(one): one for one in Status}, {str(one): one for one in Phase}  # five times as fast as a call
 
 
 class Journal:
@@ -54,12 +55,12 @@ def _read(path: Path) -> tuple[list[Trial], int]:
     whole_bytes = 0
     if not path.exists():
         return trials, whole_bytes
-    known: dict[Point, Point] = {}  # a config recurs once a case, so share one object
+    known: dict[object, Point] = {}
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    record = json.loads(line)
+                    record = json.loads(line.decode("utf-8-sig" if number == 1 else "utf-8"))
                     check_format(record["format"], FORMAT, path)
                     trials.append(_decode(record, known))
             except InputError:
@@ -102,22 +103,31 @@ def _encode_verdict(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _decode(record: dict[str, Any], known: dict[Point, Point]) -> Trial:
-    case, config = point(record["case"]), point(record["config"])
+def _decode(record: dict[str, Any], known: dict[object, Point]) -> Trial:
     verdict = record.get("verdict")
     return Trial(
-        known.setdefault(case, case),
-        known.setdefault(config, config),
-        Status(record["status"]),
+        _shared(record["case"], known),
+        _shared(record["config"], known),
+        STATUSES[record["status"]],
         record.get("time_us"),
         record.get("error"),
-        Phase(record["phase"]),
+        PHASES[record["phase"]],
         tuple(record.get("samples_us", ())),
         record.get("baseline_us"),
         verdict and _decode_verdict(verdict),
         point(record["metrics"]) if "metrics" in record else None,
         tuple(record.get("unmet", ())),
     )
+
+
+def _shared(values: dict[str, Any], known: dict[object, Point]) -> Point:
+    """A config recurs once a case, and a case once a config, so each is built once."""
+    try:
+        return known[tuple(values.items())]
+    except KeyError:
+        return known.setdefault(tuple(values.items()), point(values))
+    except TypeError:  # it holds a list
+        return point(values)
 
 
 def _decode_verdict(record: dict[str, Any]) -> Verdict:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from kexp.core.point import Case, Config
 from kexp.core.trial import Phase, Trial
@@ -29,7 +30,9 @@ class Standing:
 
     def ranking(self) -> list[Trial]:
         """The search trials of the configs that never failed, fastest first."""
-        return sorted((t for t in self.searched.values() if not self.has_failed(t.config)), key=lambda t: t.time)
+        failed = [config for config, trial in self.raced.items() if not trial.is_valid]
+        sound = (trial for trial in self.searched.values() if trial.is_valid and trial.config not in failed)
+        return sorted(sound, key=attrgetter("time_us"))
 
     def lacks(self, incumbent: Config | None) -> bool:
         """Whether there is an incumbent that was never tried here, so that nothing is known to beat it."""

@@ -68,7 +68,7 @@ class Trial:
     """The limits that a server broke. It was measured, and cannot win."""
 
     def __post_init__(self) -> None:
-        if self.ok != (self.time_us is not None):
+        if (self.status is Status.OK) != (self.time_us is not None):
             raise ValueError(f"a time goes with the status 'ok' and with no other; got '{self.status}'")
 
     @property

@@ -22,21 +22,27 @@ def escape(text: str) -> str:
     return re.sub(r"([\\|<`*]|(?<=\])\()", r"\\\1", " ".join(text.split()))
 
 
-def as_csv(records: Sequence[Mapping[str, object]], columns: Iterable[str]) -> str:
-    writer = csv.DictWriter(buffer := io.StringIO(), list(columns), lineterminator="\n", extrasaction="ignore")
-    writer.writeheader()
-    writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
+def as_csv(records: Sequence[Mapping[str, object]], columns: Sequence[str]) -> str:
+    rows = ([csv_cell(record[name]) if name in record else None for name in columns] for record in records)
+    return csv_text(columns, rows)
+
+
+def csv_text(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    """The rows' cells have been through `csv_cell`, or are None for an empty one."""
+    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(rows)
     return buffer.getvalue()
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> str:
     if value is None or isinstance(value, tuple):
         return json.dumps(value)
     # A spreadsheet would run a formula, and a replay would read a list, a number or a flag.
     is_text = isinstance(value, str) and value
     if is_text and (str(value)[0] in "=+-@\t['" or unquote(value) != value or _is_word(str(value))):
         return f"'{value}"
-    return value
+    return str(value)
 
 
 def _is_word(text: str) -> bool:

@@ -12,7 +12,7 @@ from kexp.core.journal import read_journal
 from kexp.core.manifest import Manifest, Row
 from kexp.core.point import Config, Point, nest
 from kexp.core.standings import Standing, Standings
-from kexp.core.trial import Gain, Phase, Timer, Trial
+from kexp.core.trial import Gain, Timer, Trial
 from kexp.tables import native
 from kexp.tables.table import Entry, Rule, Table
 
@@ -70,7 +70,7 @@ class Run:
     def read(cls, folder: Path) -> "Run":
         return cls(folder, Manifest.read(folder / layout.MANIFEST), read_journal(folder / layout.JOURNAL))
 
-    @property
+    @cached_property
     def name(self) -> str:
         folder = self.folder.resolve()
         return f"{folder.parent.name}-{folder.name}" if self.provenance.get("down") else folder.name
@@ -108,7 +108,7 @@ class Run:
     @cached_property
     def searched(self) -> list[Trial]:
         """A timeout that was tried again under a longer limit counts once."""
-        return list({(t.case, t.config): t for t in self.trials if t.phase is Phase.SEARCH}.values())
+        return [trial for standing in self.standings.values() for trial in standing.searched.values()]
 
     @cached_property
     def results(self) -> list[Result]:

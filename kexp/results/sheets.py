@@ -1,93 +1,95 @@
-"""A run's trials as rows: for people, and in the layout that `replay=` reads."""
+"""A run's trials as rows: for people, and in the layout that `replay=` reads.
+
+A journal may hold hundreds of thousands, so rows are made one at a time, from cells that each case and config share.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from kexp.core.point import stated
+from kexp.core.manifest import Row
+from kexp.core.point import Point, stated
 from kexp.core.trial import Timer, Trial
-from kexp.results.grids import as_csv
-from kexp.results.run import Run
-
-Record = dict[str, Any]
+from kexp.results.grids import csv_cell, csv_text
+from kexp.results.run import Result, Run
 
 FOR_PEOPLE = ("status", "time_us", "baseline", "baseline_us", "speedup", "winner", "incumbent", "timer", "error")
 
 
+class Sheet(NamedTuple):
+    columns: list[str]
+    rows: Iterator[list[Any]]
+    """None is an empty cell."""
+
+
+class _Columns:
+    """One column for each name that any of these points has."""
+
+    def __init__(self, prefix: str, points: Iterable[Point | None], cell: Callable[[Any], Any]) -> None:
+        names = dict.fromkeys(name for point in dict.fromkeys(points) for name in point or ())
+        self.titles = [f"{prefix}.{name}" for name in names]
+        self.cells = cache(lambda point: [cell(point[name]) if point and name in point else None for name in names])
+
+
 def recording_csv(run: Run) -> str:
     incumbents = {row.case: row.incumbent for row in run.manifest.rows}
-    records = [
-        _record(trial) | {"incumbent": int(trial.config == incumbents.get(trial.case)), "timer": run.manifest.timer}
-        for searched in run.searched
-        for trial in [_after_finals(run, searched, times_too=False)]
-    ]
-    label = ["timer"] if run.manifest.timer is Timer.INTERPRETER else []
-    return as_csv(
-        records,
-        [*_point_columns(records), "status", "time_us", "incumbent", *label, *_point_columns(records, ("metrics.",))],
-    )
+    cases, configs, metrics = _point_columns(run.searched, csv_cell)
+    label = [run.manifest.timer] * (run.manifest.timer is Timer.INTERPRETER)
+
+    def row(trial: Trial) -> list[Any]:
+        raced = run.standings[trial.case].raced.get(trial.config)
+        trial = raced if raced and not raced.ok else trial
+        outcome = [trial.status, trial.time_us, int(trial.config == incumbents.get(trial.case)), *label]
+        return cases.cells(trial.case) + configs.cells(trial.config) + outcome + metrics.cells(trial.metrics)
+
+    outcome = ["status", "time_us", "incumbent", *["timer"] * len(label)]
+    return csv_text([*cases.titles, *configs.titles, *outcome, *metrics.titles], map(row, run.searched))
 
 
 def results_csv(runs: Sequence[Run], name_runs: bool = False) -> str:
-    records = [
-        {
-            "run": run.name,
-            **record,
-            **_prefixed(
-                "workload" if run.manifest.timer is Timer.SERVING else "kernel", stated(run.provenance["settings"])
-            ),
-        }
-        for run in runs
-        for record in result_records(run)
-    ]
-    settings = _point_columns(records, ("metrics.", "kernel.", "workload."))
-    return as_csv(records, [*(["run"] if name_runs else []), *_point_columns(records), *FOR_PEOPLE, *settings])
+    return csv_text(*results_sheet(runs, name_runs, csv_cell))
 
 
-def result_records(run: Run) -> list[Record]:
+def results_sheet(
+    runs: Sequence[Run], name_runs: bool = False, cell: Callable[[Any], Any] = lambda value: value
+) -> Sheet:
     """Every config on every case: the winner, then the others by time."""
-    results = {result.row.case: result for result in run.results}
-    records = []
-    for row in run.manifest.rows:
-        standing, result = run.standings[row.case], results.get(row.case)
-        winner = result and result.winner
-        baseline_us = result and (result.winner.baseline_us or result.incumbent_us)
-        trials = [_after_finals(run, trial, times_too=True) for trial in (standing.raced | standing.searched).values()]
-        for trial in sorted(trials, key=lambda t: (not winner or t.config != winner.config, t.time_us or math.inf)):
-            record = _record(trial) | {
-                "winner": int(bool(winner and trial.config == winner.config)),
-                "incumbent": int(trial.config == row.incumbent),
-                "timer": str(run.manifest.timer),
-            }
-            if winner and baseline_us and trial.ok:
-                kind = "baseline()" if winner.baseline_us else "incumbent"
-                record |= {"baseline": kind, "baseline_us": baseline_us, "speedup": round(baseline_us / trial.time, 4)}
-            records.append(record)
-    return records
+    cases, configs, metrics = _point_columns([trial for run in runs for trial in run.trials], cell)
+    own = [Point(stated(run.provenance["settings"])) for run in runs]
+    serves = any(run.manifest.timer is Timer.SERVING for run in runs)
+    settings = _Columns("workload" if serves else "kernel", own, cell)
+
+    def rows() -> Iterator[list[Any]]:
+        for run, its_settings in zip(runs, own, strict=True):
+            results = {result.row.case: result for result in run.results}
+            for row in run.manifest.rows:
+                first, last = [cell(run.name)] * name_runs + cases.cells(row.case), settings.cells(its_settings)
+                for trial, outcome in _outcomes(run, row, results.get(row.case), cell):
+                    yield first + configs.cells(trial.config) + outcome + metrics.cells(trial.metrics) + last
+
+    points = [*["run"] * name_runs, *cases.titles, *configs.titles]
+    return Sheet([*points, *FOR_PEOPLE, *metrics.titles, *settings.titles], rows())
 
 
-def _after_finals(run: Run, trial: Trial, times_too: bool) -> Trial:
-    raced = run.standings[trial.case].raced.get(trial.config)
-    return raced if raced and (times_too or not raced.ok) else trial
+def _outcomes(
+    run: Run, row: Row, result: Result | None, cell: Callable[[Any], Any]
+) -> Iterator[tuple[Trial, list[Any]]]:
+    """Each config's last trial on the case, with its cells of FOR_PEOPLE."""
+    standing, winner, timer = run.standings[row.case], result and result.winner.config, str(run.manifest.timer)
+    baseline_us = result and (result.winner.baseline_us or result.incumbent_us)
+    baseline = ["baseline()" if result and result.winner.baseline_us else "incumbent", cell(baseline_us)]
+    trials = (standing.searched | standing.raced).values()
+    for trial in sorted(trials, key=lambda trial: (trial.config != winner, trial.time_us or math.inf)):
+        time_us, error = trial.time_us, f"breaks {'; '.join(trial.unmet)}" if trial.unmet else trial.error
+        against = [*baseline, round(baseline_us / time_us, 4)] if baseline_us and time_us else [None] * 3
+        roles = [int(trial.config == winner), int(trial.config == row.incumbent)]
+        yield trial, [str(trial.status), time_us, *against, *roles, timer, error and cell(error)]
 
 
-def _record(trial: Trial) -> Record:
-    outcome: Record = {"time_us": trial.time_us} if trial.ok else {"error": trial.error or ""}
-    outcome |= _prefixed("metrics", trial.metrics or {}) | (
-        {"error": f"breaks {'; '.join(trial.unmet)}"} if trial.unmet else {}
+def _point_columns(trials: Sequence[Trial], cell: Callable[[Any], Any]) -> tuple[_Columns, _Columns, _Columns]:
+    cases, configs, metrics = (
+        _Columns(part, map(attrgetter(part), trials), cell) for part in ("case", "config", "metrics")
     )
-    return {
-        **_prefixed("case", trial.case),
-        **_prefixed("config", trial.config),
-        "status": str(trial.status),
-        **outcome,
-    }
-
-
-def _prefixed(prefix: str, values: Mapping[str, Any]) -> Record:
-    return {f"{prefix}.{name}": value for name, value in values.items()}
-
-
-def _point_columns(records: Sequence[Record], prefixes: Sequence[str] = ("case.", "config.")) -> list[str]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return [name for prefix in prefixes for name in names if name.startswith(prefix)]
+    return cases, configs, metrics

@@ -26,7 +26,7 @@ from kexp.core.point import spell
 from kexp.core.trial import Timer
 from kexp.results import plots
 from kexp.results.run import Result, Run
-from kexp.results.sheets import result_records
+from kexp.results.sheets import results_sheet
 from kexp.results.store import SQLITE, Store
 from kexp.results.suite import Suite, records, summarise_suite
 from kexp.results.summary import summarise
@@ -80,7 +80,8 @@ class Records:
             parent, logged_state = self._find_or_create(run)
             if logged_state == state.hexdigest():
                 return False
-            trials = pd.DataFrame(result_records(run))
+            sheet = results_sheet([run])
+            trials = pd.DataFrame(sheet.rows, columns=sheet.columns)
             with plots.drawing(run, trials) as pictures, TemporaryDirectory() as drafts:
                 self._log_job(parent, run)
                 self._log_cases(parent, run, trials)
@@ -217,6 +218,7 @@ def _where(run: Run) -> str:
 
 def _for_the_ui(trials: pd.DataFrame) -> pd.DataFrame:
     """The UI shows empty cells under a name with a dot."""
+    trials = trials.dropna(axis=1, how="all").filter(regex=r"^(?!kernel\.|workload\.)")  # the params have the settings
     short = [name.partition(".")[2] or name for name in trials]
     names = short if len(set(short)) == len(short) else list(trials)
     return trials.set_axis([name.replace(".", "_") for name in names], axis=1)

@@ -20,9 +20,11 @@ T_99 = {1: 63.657, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}
 
 
 def finalists(standing: Standing, incumbent: Config | None, challengers: int = CHALLENGERS) -> list[Config]:
-    ranking = standing.ranking()
-    close = [t.config for t in ranking if t.config != incumbent and t.time <= WITHIN * ranking[0].time]
-    return [t.config for t in ranking if t.config == incumbent] + close[:challengers]
+    best = standing.ranking()[: challengers + 1]
+    close = [t.config for t in best if t.config != incumbent and t.time <= WITHIN * best[0].time]
+    if incumbent is None or incumbent not in standing.searched or standing.has_failed(incumbent):
+        return close[:challengers]
+    return [incumbent, *close[:challengers]]
 
 
 def rounds_for(round_us: float) -> int:

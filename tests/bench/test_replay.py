@@ -7,6 +7,7 @@ from helpers import MIXTRAL, QUIET, RECORDINGS, table, trials
 
 from kexp.bench.replay import Recording
 from kexp.core.errors import InputError
+from kexp.core.standings import Standings
 
 SMALL = "case.n,config.B,status,time_us,incumbent\n1,8,ok,2.5,1\n1,16,ok,2,0\n2,8,ok,4,1\n2,32,wrong,,0\n"
 
@@ -17,7 +18,7 @@ SMALL = "case.n,config.B,status,time_us,incumbent\n1,8,ok,2.5,1\n1,16,ok,2,0\n2,
 )
 def test_the_default_search_comes_near_the_recorded_best(cli, name, mean_limit, worst_limit):
     recording = Recording(path := RECORDINGS / f"{name}.csv.gz")
-    best = [min(trial.time for trial in row.values() if trial.ok) for row in recording.trials.values()]
+    best = [standing.ranking()[0].time for standing in Standings(recording.trials).values()]
     slowdowns = []
     for seed in range(5):
         cli("run", f"replay={path}", f"seed={seed}", f"out={seed}", QUIET)

@@ -35,7 +35,8 @@ def settle(config: DictConfig, groups: Groups, stated: Collection[str]) -> dict[
             _replace(config, "engine", {"name": _literal(profile.engine.lower())})
     has_no_space = config.hydra.runtime.choices.get("space") in (None, "none")
     if config.workload is not None and has_no_space and config.engine.get("space"):
-        _replace(config, "space", OmegaConf.merge(config.engine.space, config.get("space") or {}))
+        with open_dict(config):  # the user may add knobs to the engine's
+            config.space = OmegaConf.merge(config.engine.space, config.get("space") or {})
     return resolved(config)
 
 
