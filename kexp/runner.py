@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kexp.core.errors import KexpError
 from kexp.core.journal import Journal
@@ -13,9 +15,10 @@ from kexp.core.manifest import Gaps, Row
 from kexp.core.point import Case, Config
 from kexp.core.roles import Bench, Progress, Strategy
 from kexp.core.standings import Standings
-from kexp.core.trial import Phase, Status, Trial
+from kexp.core.trial import Phase, Status, Timer, Trial
 from kexp.search.plan import Plan
 from kexp.search.races import Races
+from kexp.search.simple import Listed
 
 GIVE_UP_AFTER = 12  # configs in a row that failed alike, with none working before them
 SEARCH_SHARE = 0.75  # of a time budget; the rest is for the finals
@@ -44,10 +47,18 @@ class Runner:
 
     def run(self) -> tuple[list[Row], Gaps | None]:
         """Returns the table's rows, with any that were added, and how it does between them."""
+        if self.bench.timer is Timer.REPLAY and self.journal.trials and not isinstance(self.strategy, Listed):
+            self.strategy = self._rehearsed()
         self._search()
         races = Races(self.plan, self.bench, self._standings, self._record, self.deadline, self.progress)
         races.hold_finals()
         return races.fill_gaps() if self.plan.experiment.search.between_keys else (self.plan.rows, None)
+
+    def _rehearsed(self) -> Strategy:
+        """What an unbroken search would try. A replay finds that out for nothing, and resumes to the same table."""
+        with TemporaryDirectory() as folder, Journal(Path(folder, "rehearsal"), self.bench.timer) as journal:
+            (rehearsal := replace(self, journal=journal))._search()
+        return Listed(rehearsal._tried)
 
     def _search(self) -> None:
         now = time.monotonic()

@@ -12,7 +12,7 @@ from kexp.audit import content, naming
 from kexp.audit.fit import Fitter
 from kexp.audit.server_log import check_log
 from kexp.audit.subject import Finding, Level, Subject
-from kexp.cli.groups import Groups
+from kexp.cli.groups import Groups, add_config_dir
 from kexp.cli.main import command_parser, report
 from kexp.cli.model import load_model
 from kexp.core.errors import InputError
@@ -29,8 +29,9 @@ from kexp.tables.loader import read_table, table_files
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     _refuse_nonsense(options)
-    hardware = _hardware(options.hardware)
-    model = options.model and load_model(options.model, tp=options.tp, ep=options.ep)
+    groups = Groups.given(options)
+    hardware = _hardware(options.hardware, groups)
+    model = options.model and load_model(options.model, groups, tp=options.tp, ep=options.ep)
     log = options.log and read_text(options.log, lenient=True)
     found: dict[str, list[Finding]] = {}
     status = 0
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--package", type=Path, metavar="DIR", help="the engine's source, if it is not installed")
     parser.add_argument("--log", type=Path, metavar="FILE", help="a server's log, to confirm the load")
     parser.add_argument("--json", action="store_true")
+    add_config_dir(parser)
     return parser
 
 
@@ -95,8 +97,7 @@ def _findings(subject: Subject, options: argparse.Namespace, log: str | None, fi
     yield from fitter.check(subject)
 
 
-def _hardware(name: str) -> Hardware | None:
-    groups = Groups()
+def _hardware(name: str, groups: Groups) -> Hardware | None:
     if (hardware := groups.named_hardware(name)).name == "auto":
         return next((describe(gpu, groups.hardware()) for gpu in visible_gpus()), None)
     return None if hardware.is_interpreter else hardware

@@ -21,6 +21,7 @@ COMMANDS = {
     "profiles": "rank the ways to deploy a model on some GPUs",
     "check": "say whether an engine will load a table, and whether it fits and is current",
     "compare": "say which cases got faster or slower between two runs or suites",
+    "schema": "print the JSON Schema with which an editor checks experiment files",
 }
 INTERRUPTED = 130
 

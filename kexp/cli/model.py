@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kexp.cli.groups import Groups
+from kexp.cli.groups import Groups, add_config_dir
 from kexp.cli.main import command_parser, warn
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, suggest
@@ -27,8 +27,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--ep", type=int, default=1, metavar="N", help="divides the experts")
     parser.add_argument("--engine", type=str.lower, choices=ENGINES, default=DEFAULT_ENGINE)
     parser.add_argument("--json", action="store_true")
+    add_config_dir(parser)
     options = parser.parse_args(argv)
-    model = load_model(options.config, tp=options.tp, ep=options.ep)
+    model = load_model(options.config, Groups.given(options), tp=options.tp, ep=options.ep)
     parts = served_shapes(model, options.engine)
     if refusal := objection(model, options.engine):
         warn(f"{refusal}. Shard the experts with --ep instead.")
@@ -43,12 +44,12 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def load_model(source: str, **sharding: Any) -> Model:
+def load_model(source: str, groups: Groups, **sharding: Any) -> Model:
     if re.fullmatch(r"[\w-]+", source) and not Path(source).exists():
-        named = {name: path for name, path in Groups().options("model").items() if name != "none"}
+        named = {name: path for name, path in groups.options("model").items() if name != "none"}
         if source not in named:
             raise InputError(f"there is no file, folder or model '{source}'. {suggest(source, named)}")
-        block = read_yaml(named[source])
+        block = {"name": source} | read_yaml(named[source])
     else:
         block = read_model(source)
     model = Model.parse(block | sharding)

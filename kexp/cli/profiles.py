@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kexp.cli.groups import SUFFIXES, Groups
+from kexp.cli.blame import blaming
+from kexp.cli.groups import SUFFIXES, Groups, add_config_dir
 from kexp.cli.main import command_parser, report, warn
 from kexp.cli.model import load_model
 from kexp.cli.yamlfile import read_yaml
@@ -51,10 +52,8 @@ def select(listing: Listing, name: str | None) -> Profile:
 
 def read_manifest(path: Path) -> tuple[list[Profile], Order]:
     content = read_yaml(path, as_text=True)
-    try:
+    with blaming(path):
         return parse_manifest(content)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--precision", action="append", default=[], help="derive profiles in this one too")
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="what a derived profile's cache must hold")
     parser.add_argument("--json", action="store_true")
+    add_config_dir(parser)
     return parser
 
 
@@ -86,7 +86,8 @@ def _listing(options: argparse.Namespace) -> Listing:
         {f"--{name.replace('_', '-')}": getattr(options, name) for name in ("gpus", "nodes", "kv_tokens")}, ""
     )
     per_node, nodes, kv_tokens = map(counts.integer, counts.values)
-    hardware = Groups().named_hardware(options.hardware)
+    groups = Groups.given(options)
+    hardware = groups.named_hardware(options.hardware)
     here = visible_gpus() if hardware.name == "auto" else []
     gpus = [] if hardware.is_interpreter else deployment_gpus(hardware, here, per_node, nodes)
     if (path := Path(options.source).expanduser()).suffix.lower() in SUFFIXES:
@@ -96,18 +97,15 @@ def _listing(options: argparse.Namespace) -> Listing:
             raise InputError("--precision and --kv-tokens are for profiles derived from a model, not for a manifest's")
     else:
         precisions = [name for names in options.precision for name in names.split(",")]
-        profiles, order = (
-            derive_profiles(load_model(options.source), options.engine, len(gpus), precisions, kv_tokens),
-            {},
-        )
+        model = load_model(options.source, groups)
+        profiles, order = derive_profiles(model, options.engine, len(gpus), precisions, kv_tokens), {}
     if options.order:
         stated = Fields(read_yaml(options.order), "")
-        order = parse_order(stated.section("order") if "order" in stated.values else stated)
+        with blaming(options.order):
+            order = parse_order(stated.section("order") if "order" in stated.values else stated)
     if options.measured:
-        profiles, order = (
-            _with_measurements(profiles, options.measured),
-            {"tokens_per_s": lambda rate: -(rate or 0), **order},
-        )
+        profiles = _with_measurements(profiles, options.measured)
+        order = {"tokens_per_s": lambda rate: -(rate or 0), **order}
     return Listing(
         profiles, order, gpus, Request(options.lora, options.stripped, options.allow_low_memory, options.force)
     )

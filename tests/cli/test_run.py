@@ -95,14 +95,6 @@ def test_a_block_replaces_a_shipped_space_unless_it_names_it(cli):
     assert "Space: 320 configs" in cli("run", named).stdout
 
 
-def test_a_config_dir_adds_groups(cli, own):
-    for group, content in yaml.safe_load(EXPERIMENT).items():
-        Path("conf", group).mkdir(parents=True)
-        write_yaml(f"conf/{group}/mine.yaml", **content)
-    Path("conf/kernel/own.py").write_text(KERNEL)
-    assert "Space: 6 configs" in cli("run", "kernel=mine", "dry_run=true", "--config-dir", "conf").stdout
-
-
 def test_cfg_prints_the_composed_config(cli):
     config = yaml.safe_load(cli("run", *MIXTRAL_MOE, "--cfg", "job", "model.tp=2", "--resolve").stdout)
     assert (config["model"]["tp"], config["kernel"]["dtype"], len(config["cases"]["M"])) == (2, "bf16", 18)
@@ -173,8 +165,10 @@ def test_bad_input_is_named_before_any_work(cli, words, named):
     [
         ("  knobs:", "\tknobs:", "line 4: YAML is indented with spaces"),
         ("    num_warps: [4, 8]", "    BLOCK: [4]", "line 6: the key 'BLOCK' is already set on line 5"),
-        ("cases:", "case:", "'case'. Did you mean 'cases'"),
-        ("scale:", "scael:", "Did you mean 'scale'"),
+        ("cases:", "case:", "line 2: unknown key 'case'. Did you mean 'cases'"),
+        ("  constraints:", "  constraint:", "line 7: unknown key 'space.constraint'"),
+        ("    num_warps:", "    warps:", "line 6: space.knobs.warps: run() has no such"),
+        ("scale:", "scael:", "line 1: unknown key 'kernel.scael'"),
         ("own.py", "gone.py", "there is no file"),
         (", num_warps: 4}", "}", "it lacks num_warps"),
         ("[4, 8]}", "!!python/name:os.system {}}", "line 2"),
@@ -192,3 +186,9 @@ def test_a_file_saved_on_windows_reads_the_same(cli, own, encoding):
     expected = cli("run", own, "dry_run=true").stdout
     own.write_text("# notes\n\n" + EXPERIMENT.replace("[1, 2]", "['1', 02]"), encoding=encoding, newline="\r\n")
     assert cli("run", own, "dry_run=true").stdout == expected
+
+
+def test_a_key_is_blamed_on_where_it_was_set(cli, own):
+    common = "common=" + write_yaml("common.yaml", seed=1, budget={"configs": 0})
+    assert "common.yaml, line 3: budget.configs must be" in cli("run", own, common, expect=2).stderr
+    assert ", line" not in cli("run", own, common, "budget.configs=-1", expect=2).stderr

@@ -84,7 +84,7 @@ def test_precedence_one_worker_and_a_fresh_measurement_each_time(cli, suite):
 
 def test_all_files_are_validated_first_and_a_failure_stops_no_other(cli, suite):
     write_yaml("suite/z.yaml", cases={"n": 1}, timing={"ronds": 1})
-    assert "z.yaml: unknown key 'timing.ronds'" in cli("run", suite, *ON_CPU, expect=2).stderr
+    assert "z.yaml, line 4: unknown key 'timing.ronds'" in cli("run", suite, *ON_CPU, expect=2).stderr
     assert not Path("outputs").exists()
     cli("run", "suite/common.yaml", "suite/a.yaml", "suite/b.yml", *ON_CPU, "out=before")
     Path("suite/z.yaml").unlink()

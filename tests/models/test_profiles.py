@@ -180,7 +180,7 @@ def test_profiles_and_an_order_of_ones_own(listing):
 )
 def test_a_bad_manifest_is_named(cli, content, message):
     error = cli("profiles", write_yaml("bad.yaml", **content), expect=2).stderr
-    assert "bad.yaml: " in error and message in error
+    assert "error: bad.yaml" in error and message in error
 
 
 def test_profiles_derived_from_a_model(listing):

@@ -1,18 +1,17 @@
 """`kexp run`, the Hydra application.
 
 overrides.py   the command line, made safe for Hydra's parser
-files.py       users' experiment files, as Hydra options (with benchgnn.py)
+files.py       users' experiment files, as Hydra options (with benchgnn.py); own_groups.py, their groups
 composer.py    Hydra: from overrides to one config a job
 settle.py      that config as plain data, with its model read and its profile applied (deployment.py)
 jobs.py        a config, validated into a job (with kernel_block.py, method.py and shapes.py), and named (names.py)
 engine_jobs.py what an engine's own kernel adds to a job
 command.py     all the jobs of a command
 task.py        one of them, run: from its folder's lock to MLflow (execute.py)
-sweep.py       several under one folder, and where they run (launching.py, side_by_side.py)
+sweep.py       several under one folder, and where they run (launching.py, side_by_side.py, submitted.py)
 """
 
-from pathlib import Path
-
+from kexp.cli.groups import add_config_dir
 from kexp.cli.main import command_parser
 
 
@@ -27,7 +26,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("words", nargs="*", metavar="FILE | FOLDER | key=value")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b,c")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
+    add_config_dir(parser)
     parser.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and run nothing")
     parser.add_argument("-p", "--package", help="with --cfg, only this part")
     parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from omegaconf import DictConfig
 
+from kexp.cli.blame import blaming
 from kexp.cli.groups import Groups
 from kexp.cli.run.composer import Composer, swept_keys
 from kexp.cli.run.files import COMMON, ExperimentFile, register
@@ -37,7 +38,7 @@ class Words(NamedTuple):
 
 def run_command(options: argparse.Namespace) -> int:
     started = time.monotonic()
-    groups = Groups(options.config_dir and options.config_dir.expanduser().absolute())
+    groups = Groups.given(options)
     composer, words = Composer(groups), _read_words(options.words, groups, options.multirun)
     if options.cfg:
         composer.show(words.overrides, options.cfg, options.package, options.resolve)
@@ -101,13 +102,12 @@ def _named_job(config: DictConfig, overrides: list[str], swept: set[str], words:
         keys - declared,
     )
     job: Job | NotApplicableError
-    try:
-        job = make_job(settle(config, groups, keys | declared), origin)
-    except NotApplicableError as reason:
-        job = reason
-    except InputError as error:
-        raise InputError(f"{path}: {error}" if path else str(error)) from None
-    else:
+    with blaming(path, file.common if file else None, groups=groups.chosen_own(choices), overridden=keys):
+        try:
+            job = make_job(settle(config, groups, keys | declared), origin)
+        except NotApplicableError as reason:
+            job = reason
+    if isinstance(job, Job):
         labels = {"file": path.name, "suite": words.is_suite} if path else {}
         experiment = replace(job.experiment, labels=Point(job.experiment.labels, **labels))
         job = replace(job, experiment=experiment, in_suite=words.is_suite)

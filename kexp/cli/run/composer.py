@@ -11,6 +11,7 @@ from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
@@ -23,9 +24,8 @@ from yaml import YAMLError
 
 from kexp.cli.groups import CONF, GROUPS, Groups
 from kexp.cli.run.overrides import key_of
+from kexp.cli.run.own_groups import ROOT, OwnGroups
 from kexp.core.errors import InputError, suggest
-
-ROOT = "config"
 
 
 class Composer:
@@ -33,9 +33,8 @@ class Composer:
         self._groups = groups
         search_path = create_config_search_path(str(CONF))
         if groups.own:
-            if not groups.own.is_dir():
-                raise InputError(f"--config-dir {groups.own} is not a folder")
-            search_path.prepend("command-line", f"file://{groups.own}", SearchPathQuery(provider="schema"))
+            SourcesRegistry.instance().register(OwnGroups)
+            search_path.prepend("command-line", f"{OwnGroups.scheme()}://{groups.own}", SearchPathQuery("main"))
         GlobalHydra.instance().clear()
         self._hydra = Hydra.create_main_hydra2("kexp", search_path)
 
@@ -72,12 +71,16 @@ class Composer:
             yield
         except MissingConfigException as error:
             group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            if name.startswith("submitit"):
+                raise InputError(f"the launcher {name} needs an extra: pip install 'kexp[slurm]'") from None
             known = self._groups.options(group) if group in GROUPS else error.options or []
             raise InputError(f"there is no {group} '{name}'. {suggest(name, set(known) - {'none'})}") from None
         except OverrideParseException as error:
             raise InputError(
                 f"cannot read '{error.override.lstrip('+')}'. Put text with , = ( or [ in quotes."
             ) from None
+        except RecursionError:
+            raise InputError("a file's defaults list leads back to itself. Give that file another name.") from None
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise InputError(first_lines(error)) from None
 

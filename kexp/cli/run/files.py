@@ -5,8 +5,6 @@ becomes an option of `experiment` that selects those. The command line still win
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf.errors import OmegaConfBaseException
 
+from kexp.cli.blame import blaming
 from kexp.cli.groups import GROUPS, Groups
 from kexp.cli.run import benchgnn
 from kexp.cli.run.jobs import ROOT_KEYS
@@ -37,6 +36,7 @@ STANDS_ALONE_WITH = {
 class ExperimentFile:
     path: Path | None
     """None where a common file stands alone."""
+    common: Path | None
     option: str
     content: dict[str, Any]
 
@@ -55,22 +55,17 @@ def register(path: Path | None, common: Path | None, number: int, groups: Groups
     content: dict[str, Any] = {}
     for file in filter(None, (common, path)):
         own = read_yaml(file)
-        with _blamed_on(file):
+        with blaming(file):
             content = _merged(content, _normalised(own, file, without_gpu))
         if benchgnn.is_case(own) and "budget" not in content:  # it asks for a time, not for a search
             content["budget"] = {"configs": 1}
     option = f"{re.sub(r'[^A-Za-z0-9_]', '_', path.stem if path else COMMON)}_file{number}"
-    with _blamed_on(path or common):
-        _store(dict(content), option, groups)
-    return ExperimentFile(path, option, content)
-
-
-@contextmanager
-def _blamed_on(path: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OmegaConfBaseException) as error:
-        raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
+    with blaming(path, common):
+        try:
+            _store(dict(content), option, groups)
+        except OmegaConfBaseException as error:
+            raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return ExperimentFile(path, common, option, content)
 
 
 def _normalised(content: dict[str, Any], path: Path, without_gpu: bool) -> dict[str, Any]:
@@ -79,7 +74,7 @@ def _normalised(content: dict[str, Any], path: Path, without_gpu: bool) -> dict[
     content = benchgnn.translated({key: value for key, value in content.items() if key != FALLBACK})
     if fallback and without_gpu:
         content |= {"hardware": "cpu", **fallback}
-    _anchor_paths(content, path)
+    anchor_paths(content, path)
     return content
 
 
@@ -95,7 +90,7 @@ def _merged(common: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _anchor_paths(content: dict[str, Any], path: Path) -> None:
+def anchor_paths(content: dict[str, Any], path: Path) -> None:
     """What a file reads lies relative to the file. What it writes lies under the working directory."""
     for key in filter(is_path_key, {*content, *_inner_keys(content)} - {"out"}):
         group, _, name = key.rpartition(".")

@@ -1,18 +1,16 @@
 """Where a sweep's jobs run: here in turn, here side by side, or wherever a Hydra launcher sends them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
+import sys
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
-from unittest.mock import patch
-
-from hydra.core.utils import JobReturn, JobStatus
 
 from kexp.cli.run.composer import Composer
 from kexp.cli.run.jobs import Job
 from kexp.cli.run.overrides import key_of, quoted
 from kexp.cli.run.side_by_side import run_side_by_side
 from kexp.cli.run.task import NUMBER, Outcome, Task
+from kexp.core import layout
 from kexp.core.errors import InputError
 from kexp.core.point import Point
 
@@ -27,11 +25,7 @@ def launch(task: Task, composer: Composer, overrides: list[str]) -> list[Outcome
     kind = str(launcher["_target_"]).rpartition(".")[2]
     parallel = next((job.parallel for _, job in task.jobs if isinstance(job, Job) and job.parallel != 1), 1)
     if kind == "BasicLauncher":
-        return (
-            [task.run(number) for number in range(len(task.jobs))]
-            if parallel == 1
-            else run_side_by_side(task, parallel)
-        )
+        return list(map(task.run, range(len(task.jobs)))) if parallel == 1 else run_side_by_side(task, parallel)
     if parallel != 1:
         raise InputError("parallel= runs jobs on this machine, and a launcher elsewhere. Give one of the two.")
     outcomes = {n: task.run(n) for n, (_, job) in enumerate(task.jobs) if not isinstance(job, Job)}
@@ -39,13 +33,35 @@ def launch(task: Task, composer: Composer, overrides: list[str]) -> list[Outcome
     for number, (_, job) in enumerate(task.jobs):
         if isinstance(job, Job):
             launches.setdefault(_request(job, kind, launcher), []).append(number)
-    for count, (request, numbers) in enumerate(launches.items()):
+    logs = task.parent / ".hydra" / time.strftime(layout.DATED)  # job numbers recur, and so would their old results
+
+    def send(request: Point, numbers: list[int]) -> dict[int, Any]:
         settings = [f"++hydra.launcher.{key}={quoted(v) if isinstance(v, str) else v}" for key, v in request.items()]
-        folder = quoted(str(task.parent / ".hydra" / str(count)))
-        sweep = [f"hydra.sweep.dir={folder}", *overrides, *settings, f"++{NUMBER}={','.join(map(str, numbers))}"]
-        with _outliving_deaths("submitit" in str(launcher["_target_"])):
-            outcomes |= zip(numbers, composer.launch(task, sweep), strict=True)
+        own = [f"hydra.sweep.dir={quoted(str(logs))}", f"++{NUMBER}={','.join(map(str, numbers))}"]
+        return dict(zip(numbers, composer.launch(task, [*overrides, *settings, *own]), strict=True))
+
+    if "submitit" in launcher["_target_"]:
+        print(f"Submitting {sum(map(len, launches.values()))} jobs. Their logs are under {logs}", file=sys.stderr)
+        outcomes |= _through_submitit(launches, send, kind == "SlurmLauncher")
+    else:
+        outcomes |= {number: end for launch in launches.items() for number, end in send(*launch).items()}
     return [outcomes[number] for number in range(len(task.jobs))]
+
+
+def _through_submitit(
+    launches: Mapping[Point, list[int]], send: Callable[[Point, list[int]], dict[int, Any]], is_slurm: bool
+) -> dict[int, Outcome]:
+    from kexp.cli.run import submitted  # it needs an extra
+
+    jobs: dict[int, Any] = {}
+    try:
+        with submitted.submitting(is_slurm):
+            for launch in launches.items():
+                jobs |= send(*launch)
+        return dict(zip(jobs, submitted.outcomes(list(jobs.values())), strict=True))
+    except BaseException:  # left running, they would hold the folders against the next command
+        submitted.cancel(jobs.values())
+        raise
 
 
 def _request(job: Job, kind: str, launcher: dict[str, Any]) -> Point:
@@ -59,23 +75,3 @@ def _request(job: Job, kind: str, launcher: dict[str, Any]) -> Point:
     gres = {"gres": "gpu:1" if hardware.name == "auto" else f"gpu:{hardware.name}:1"} if needs_gpu else {}
     cores = {"cpus_per_task": COMPILE_CORES} if needs_gpu and not launcher.get("cpus_per_task") else {}
     return Point(gres | cores | dict(hardware.slurm))
-
-
-@contextmanager
-def _outliving_deaths(is_submitit: bool) -> Iterator[None]:
-    """Hydra's plugin stops waiting at the first job that died, which would abandon the others."""
-    if not is_submitit:
-        yield
-        return
-    submitit = import_module("submitit")
-    results = submitit.Job.results
-
-    def results_or_death(job: Any) -> list[Any]:
-        try:
-            return list(results(job))
-        except (submitit.core.utils.UncompletedJobError, submitit.core.utils.FailedJobError):
-            outcome = Outcome(1, f"failed: it died, and its log is {job.paths.stderr}. The same command goes on.")
-            return [JobReturn(status=JobStatus.COMPLETED, _return_value=outcome)]
-
-    with patch.object(submitit.Job, "results", results_or_death):
-        yield

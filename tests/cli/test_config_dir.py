@@ -1,0 +1,79 @@
+"""Users' own config groups."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+PLAN = ("run", "kernel=mine", "hardware=big", "dry_run=true", "--config-dir", "conf")
+FILES = {
+    "kernel/mine.yaml": "source: own.py\n",
+    "kernel/own.py": "def inputs(n): ...\ndef reference(x): ...\ndef run(x, BLOCK): ...\n",
+    "cases/mine.yaml": "n: [1, 2]\n",
+    "space/mine.yaml": "knobs: {BLOCK: [010, 20, 40]}\nconstraints: [BLOCK <= hardware.sms]\n",
+    "hardware/big.yaml": "device_name: Big\ncapability: 90\nsms: 20\nmemory_gb: 500\n",
+}
+
+
+def put(name, text, **how):
+    Path("conf", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("conf", name).write_text(text, **how)
+
+
+@pytest.fixture(autouse=True)
+def groups(in_empty_folder):
+    for name, text in FILES.items():
+        put(name, text)
+
+
+def test_a_kernel_brings_its_space_and_cases(cli):
+    put("config.yaml", "another: application\n")
+    done = cli(*PLAN)
+    assert all(text in done.stdout for text in ("Cases (2)", "Space: 3 configs", "Left: 2"))
+    assert done.stderr == ""
+
+
+def test_they_read_the_same_however_they_were_saved(cli):
+    expected = cli(*PLAN).stdout
+    Path("conf/space/mine.yaml").unlink()
+    put("space/mine.yml", FILES["space/mine.yaml"], encoding="utf-16", newline="\r\n")
+    put("cases/mine.yaml", "# Ours.\n\n# @package _global_\ncases: {n: [1, '2']}\n", encoding="utf-8-sig")
+    assert cli(*PLAN).stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("space/mine.yaml", "knobs:\n\tBLOCK: [1]\n", "mine.yaml, line 2: YAML is indented with spaces"),
+        ("space/mine.yaml", "knobs: {BLOCK: [1]}\nconstraint: []\n", "mine.yaml, line 2: unknown key"),
+        ("hardware/big.yaml", "sms: 1\nsms: 2\n", "big.yaml, line 2: the key 'sms' is already set"),
+        ("space/mine.yaml", "defaults: [mine]\n", "leads back to itself"),
+    ],
+)
+def test_a_broken_one_is_named(cli, name, text, named):
+    put(name, text)
+    error = cli(*PLAN, expect=2).stderr
+    assert named in error
+    assert len(error.splitlines()) == 1
+
+
+def test_a_name_that_is_built_in_is_reported_and_the_users_wins(cli):
+    put("cases/matmul.yaml", "{M: [3], N: [3], K: [3]}\n")
+    done = cli("run", "kernel=matmul", "dry_run=true", "-cd", "conf")
+    assert "conf/cases/matmul.yaml has the name of the built-in cases 'matmul'" in done.stderr
+    assert "Cases (1)" in done.stdout
+
+
+def test_so_is_an_experiments(cli):
+    Path("experiments").mkdir()
+    Path("experiments/quickstart.yaml").write_text("kernel: matmul\n")
+    done = cli("run", "experiment=quickstart", "dry_run=true")
+    assert "built-in experiment 'quickstart'" in done.stderr
+    assert "N=4096 K=4096" in done.stdout
+
+
+def test_other_commands_know_the_users_cards_and_models(cli):
+    put("model/ours.yaml", "hidden_size: 64\nmoe: {experts: 4, topk: 2, intermediate_size: 96}\n")
+    assert json.loads(cli("model", "ours", "--json", "-cd", "conf").stdout)["moe"]["N"] == 96
+    assert json.loads(cli("profiles", "mixtral_8x7b", "--hardware", "big", "--json", "-cd", "conf").stdout)["selected"]
+    assert "big" in json.loads(cli("schema", "-cd", "conf").stdout)["properties"]["hardware"]["examples"]
