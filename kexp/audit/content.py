@@ -20,7 +20,7 @@ def check_body(subject: Subject, engine: str) -> Iterator[Finding]:
     try:
         content = json.loads(subject.path.read_bytes().decode())
     except ValueError:
-        yield Finding(Level.FAIL, "body", f"{engine} reads only plain UTF-8, with no byte-order mark. Save it so.")
+        yield Finding(Level.FAIL, "body", f"{engine} reads only plain UTF-8, with no byte-order mark or comment.")
         return
     if "triton_version" in content and engine == "sglang":
         problems = ["sglang raises on the key triton_version"]

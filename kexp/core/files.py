@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -45,23 +46,52 @@ def _decode(data: bytes, path: Path, lenient: bool) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file. A repeated key is refused, since either value could be the one meant."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        merged = dict(pairs)
-        if len(merged) < len(pairs):
-            key = next(key for key, value in pairs if merged[key] is not value or pairs.count((key, value)) > 1)
-            raise InputError(f"{path}: the key '{key}' appears twice in one object")
-        return merged
-
+    text = without_top_comments(read_text(path))
     try:
-        content = json.loads(read_text(path), object_pairs_hook=unique)
+        content = json.loads(text, object_pairs_hook=_unique)
+    except _RepeatedKeyError:
+        raise InputError(f"{path}, {_first_repeat(text)}") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise InputError(f"{path}: the JSON is nested too deeply") from None
+    except ValueError:
+        raise InputError(f"{path} holds a number of thousands of digits") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def without_top_comments(text: str) -> str:
+    """Blank lines stand for them, so that an error still has the right line."""
+    top = re.match(r"(?:[ \t]*(?:(?:#|//).*)?\n)*", text)
+    return "\n" * top[0].count("\n") + text[top.end() :] if top else text
+
+
+class _RepeatedKeyError(Exception):
+    pass
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(merged := dict(pairs)) < len(pairs):
+        raise _RepeatedKeyError
+    return merged
+
+
+def _first_repeat(text: str) -> str:
+    """Found by a scan of its own, since the json module gives its hook no position."""
+    open_objects: list[set[str]] = []
+    for token in re.finditer(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]', text):
+        if token[0] == "{":
+            open_objects.append(set())
+        elif token[0] == "}":
+            open_objects.pop()
+        elif token[2]:
+            if (key := json.loads(token[1])) in open_objects[-1]:
+                break
+            open_objects[-1].add(key)
+    line = text.count("\n", 0, token.start()) + 1
+    return f"line {line}: the key '{key}' appears twice in one object"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,15 +1,18 @@
 """Helper processes that cannot outlive kexp."""
 
 import ctypes
+import math
 import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Helper:
@@ -61,7 +64,14 @@ def end_with(parent: int, how: signal.Signals) -> None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """Slurm and containers may grant a share of the cores, and still show all of them."""
+    grants = [len(os.sched_getaffinity(0))]
+    with suppress(KeyError, ValueError):
+        grants.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    with suppress(OSError, ValueError):  # with no quota it says "max"
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        grants.append(math.ceil(quota / period))
+    return max(1, min(grants))
 
 
 def write_output_to(log: Path) -> None:

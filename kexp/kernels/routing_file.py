@@ -8,7 +8,7 @@ from typing import Any
 
 from kexp.core.errors import InputError
 from kexp.core.fields import whole
-from kexp.core.files import read_text
+from kexp.core.files import read_text, without_top_comments
 
 
 def read_expert_ids(path: Path, experts: int, topk: int) -> list[list[int]]:
@@ -29,7 +29,7 @@ def read_expert_ids(path: Path, experts: int, topk: int) -> list[list[int]]:
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix == ".npy":
         table = _array(path)
-    elif re.match(r"\s*\[\s*\[", text := read_text(path)):
+    elif re.match(r"\s*\[\s*\[", text := without_top_comments(read_text(path))):
         try:
             table = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -42,4 +42,6 @@ class Store(NamedTuple):
 
 
 def mlflow_environment() -> dict[str, str]:
-    return {name: os.environ.get(name, value) for name, value in ENVIRONMENT.items()}
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111  (never raises)
+    plotting = {"MPLCONFIGDIR": str(caches / "matplotlib")}  # or Matplotlib makes a folder under ~/.config too
+    return {name: os.environ.get(name, value) for name, value in (ENVIRONMENT | plotting).items()}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +77,9 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
     ]
     if not entries:
         raise InputError(f"{path} has no entries")
+    case, count = Counter(entry.case for entry in entries).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{path} has {count} entries for batch {case['batch']}, length {case['kv_len']}")
     provenance: dict[str, Any] = {}
     if (name := MlaName.parse(path.name)) and name.device:
         shapes = {"QH": name.QH, "KVH": name.KVH, "QKD": name.QKD, "VD": name.VD}

@@ -88,7 +88,12 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
         if not isinstance(config, dict) or not _is_entry(config):
             found = ", ".join(config) if isinstance(config, dict) else repr(config)
             raise InputError(f"{path}: entry {key} must hold {', '.join(REQUIRED_KNOBS)}; it holds {found}")
-        entries[M] = Entry(Point(M=M), point(config | {knob: whole(config[knob]) for knob in KNOBS if knob in config}))
+        knobs = {knob: whole(config[knob]) for knob in KNOBS if knob in config}
+        for knob in (knob for knob, value in knobs.items() if type(value) is not int):
+            raise InputError(f"{path}: in entry {key}, {knob} must be a whole number; got {config[knob]!r}")
+        if M in entries:
+            raise InputError(f"{path} has two entries for the batch size {M}")
+        entries[M] = Entry(Point(M=M), point(config | knobs))
     if not entries:
         raise InputError(f"{path} has no entries")
     return Table(str(path), {"M": Rule.FIRST_NEAREST}, list(entries.values()), provenance=_provenance(content, path))

@@ -1,13 +1,14 @@
 """table.json: kexp's own format, the only one that carries constraints and provenance."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError
+from kexp.core.fields import unquote
 from kexp.core.files import check_format
-from kexp.core.point import point
+from kexp.core.point import Point, point
 from kexp.tables.table import Entry, Rule, Table
 
 FORMAT = 1
@@ -33,24 +34,39 @@ def encode(table: Table, notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def decode(content: Mapping[str, Any], path: Path) -> Table:
-    check_format(content.get("format"), FORMAT, path)
+    check_format(unquote(content.get("format")), FORMAT, path)
     try:
         axes = {axis["name"]: Rule(axis["rule"]) for axis in content["axes"]}
-        entries = [
-            Entry(point({axis: entry["case"][axis] for axis in axes}), point(entry["config"]))
-            for entry in content["entries"]
-        ]
+        entries = [Entry(_case(entry, axes), _point(entry["config"])) for entry in content["entries"]]
         return Table(
             str(path),
             axes,
             entries,
             constraints=[Constraint(text) for text in content["constraints"]],
-            context=point(content["context"]),
-            default=None if content["default"] is None else point(content["default"]),
-            failures={point(at["case"]): list(map(point, at["configs"])) for at in content.get("failures", ())},
-            provenance=content["provenance"],
+            context=_point(content["context"]),
+            default=None if content["default"] is None else _point(content["default"]),
+            failures={_case(at, axes): list(map(_point, at["configs"])) for at in content.get("failures", ())},
+            provenance=_provenance(content["provenance"]),
         )
     except KeyError as error:
         raise InputError(f"{path} is not a whole kexp table: {error} is missing") from None
     except (TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is not a valid kexp table: {error}") from None
+
+
+def _provenance(facts: dict[str, Any]) -> dict[str, Any]:
+    """Only what picks a table from a folder is checked."""
+    kinds: dict[str, Any] = {"shapes": dict, "settings": dict, "device": str | None, "triton": str | None}
+    for name in kinds.keys() & facts.keys():
+        if not isinstance(facts[name], kinds[name]):
+            raise TypeError(f"provenance.{name} cannot be {facts[name]!r}")
+    return facts
+
+
+def _case(record: Mapping[str, Any], axes: Iterable[str]) -> Point:
+    return _point({axis: record["case"][axis] for axis in axes})
+
+
+def _point(values: Mapping[str, Any]) -> Point:
+    """A number that an editor quoted is still that number."""
+    return point({name: _point(value) if isinstance(value, dict) else unquote(value) for name, value in values.items()})

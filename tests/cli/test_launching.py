@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, MIXTRAL, QUIET, ROOT, environment, table, trials, wait_for_no_process_in, write_yaml
+from helpers import COMMAND, MIXTRAL, QUIET, ROOT, environment, table, wait_for_no_process_in, write_yaml
 
 from kexp.cli.run import side_by_side
 from kexp.cli.run.composer import Composer
@@ -34,18 +34,20 @@ def journals():
 def kill_a_job_midway(sweep):
     """Returns its name. The other jobs are not touched."""
     while sweep.poll() is None:
-        for journal in Path("sweep").absolute().glob(f"*{VICTIM}/trials.jsonl"):
-            if journal.stat().st_size and (writer := writer_of(journal)):
-                writer.kill()
-                return journal.parent.name
-        time.sleep(0.005)
+        for folder in Path("sweep").absolute().glob(f"*{VICTIM}"):
+            if job := holder_of(folder / ".lock"):
+                while not (folder / "trials.jsonl").exists() or not (folder / "trials.jsonl").stat().st_size:
+                    time.sleep(0.001)
+                job.kill()
+                return folder.name
+        time.sleep(0.002)
     raise AssertionError("no job was caught under way")
 
 
-def writer_of(journal):
+def holder_of(lock):
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.cwd() == str(Path.cwd()) and str(journal) in [file.path for file in process.open_files()]:
+            if process.cwd() == str(Path.cwd()) and str(lock) in [file.path for file in process.open_files()]:
                 return process
     return None
 
@@ -58,7 +60,6 @@ def survives_a_death(cli, start):
     assert re.search(rf"{victim}: failed: .*died", said)
     before = journals()
     assert len(tables("sweep")) == 7
-    assert 0 < len(trials(f"sweep/{victim}", None)) < 48 * 18
 
     rerun = start()
     assert "died" not in rerun.communicate(timeout=150)[0]

@@ -34,6 +34,16 @@ def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resum
     assert list(trials["M"]) == [int(children[0].data.params["M"])] * 20
 
 
+def test_eight_processes_log_to_one_new_store():
+    Path("one.csv").write_text("case.n,config.B,status,time_us\n1,1,ok,2\n1,2,ok,3\n")
+    commands = [[*COMMAND, "run", "replay=one.csv", "strategy=grid", f"out={number}"] for number in range(8)]
+    processes = [subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, text=True) for words in commands]
+    assert [("MLflow" in process.communicate()[1], process.returncode) for process in processes] == [(False, 0)] * 8
+    _, parents, children = parents_and_children()
+    assert sorted(parent.info.run_name for parent in parents) == [f"{number} (replay)" for number in range(8)]
+    assert len(children) == 8
+
+
 def test_cases_on_two_axes_get_a_heat_map():
     kexp("run", f"replay={RECORDINGS / 'mla_128_heads.csv.gz'}", "strategy=random", "budget.configs=8")
     (picture,) = Path("outputs/mlartifacts").rglob("winners.png")
@@ -51,7 +61,7 @@ def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later():
 
 
 @pytest.mark.skipif(not find_spec("flask"), reason="mlflow-skinny has no UI")
-def test_the_ui_serves_the_runs_and_stops_with_kexp():
+def test_the_ui_serves_the_runs_takes_more_without_duplicates_and_stops_with_kexp():
     kexp(*REPLAY[:-1], "budget.configs=8", QUIET)
     with subprocess.Popen([*COMMAND, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True, env=environment()) as ui:
         try:
@@ -60,10 +70,14 @@ def test_the_ui_serves_the_runs_and_stops_with_kexp():
             answer = urllib.request.urlopen(
                 f"{server}/api/2.0/mlflow/experiments/get?experiment_id={experiment}"
             ).read()
+            Path("one.csv").write_text("case.n,config.B,status,time_us\n1,1,ok,2\n1,2,ok,1\n")
+            for budget in (1, 2):
+                done = kexp("run", "replay=one.csv", f"budget.configs={budget}", MLFLOW_TRACKING_URI=server)
+                assert "MLflow" not in done.stderr
         finally:
             ui.send_signal(signal.SIGINT)
     assert b"kexp" in answer
     assert ui.returncode == 0
-    assert len(parents_and_children()[2]) == 18
-    assert {path.name for path in Path().iterdir()} == {"outputs"}
+    assert list(map(len, parents_and_children()[1:])) == [2, 18 + 1]
+    assert {path.name for path in Path().iterdir()} == {"outputs", "one.csv"}
     assert not wait_for_no_process_in(Path.cwd())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields, whole
-from kexp.core.files import read_text
+from kexp.core.files import read_text, without_top_comments
 from kexp.core.serving import Workload
 
 DEFAULT_SAMPLES = 128
@@ -60,24 +60,27 @@ def salted(requests: list[Request], number: int, vocab_size: int) -> list[Reques
 
 def _read(path: Path, workload: Workload, rng: random.Random) -> Iterator[Request]:
     text = read_text(path)
-    lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix == ".txt" or not text.lstrip().startswith(("{", "[")):
-        yield from (Request(line.strip(), rng.randint(*workload.output_len)) for _, line in lines)
+    if path.suffix.lower() == ".txt" or not (data := without_top_comments(text)).lstrip().startswith(("{", "[")):
+        yield from (Request(line.strip(), rng.randint(*workload.output_len)) for _, line in _lines(text))
         return
-    for where, sample in _samples(path, text, lines):
+    for where, sample in _samples(path, data):
         try:
             yield _request(sample, rng.randint(*workload.output_len))
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
 
 
-def _samples(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
+def _lines(text: str) -> list[tuple[str, str]]:
+    return [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _samples(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-        for where, line in lines:
+        for where, line in _lines(text):
             try:
                 yield where, json.loads(line)
             except json.JSONDecodeError as error:
