@@ -57,8 +57,7 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
         content = {} if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "YAML is indented with spaces, and this is a tab" if "'\\t'" in str(error.problem) else error.problem
-        raise InputError(f"{path}, line {line}: {problem}") from None
+        raise InputError(f"{path}, {_cause(text, line, str(error.problem))}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -66,6 +65,15 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and their values; it holds a {type(content).__name__}")
     return content
+
+
+def _cause(text: str, line: int, problem: str) -> str:
+    if "'\\t'" in problem:
+        problem = "YAML is indented with spaces, and this is a tab"
+    for number, words in list(enumerate(text.split("\n"), 1))[max(0, line - 2) : line]:
+        if "\N{NO-BREAK SPACE}" in words:  # pasted from a web page; the parser trips on the line after
+            return f"line {number}: this has a no-break space, where YAML needs a plain one"
+    return f"line {line}: {problem}"
 
 
 def _check(node: yaml.Node, depth: int, sizes: dict[int, int]) -> int:

@@ -114,6 +114,6 @@ def write_json(path: Path, content: object, indent: int = 2) -> None:
 
 def check_format(found: object, newest: int, where: object) -> None:
     if not isinstance(found, int):
-        raise InputError(f"{where} has no format version, so kexp did not write it")
+        raise InputError(f"{where} has no whole number for its format version, so kexp did not write it")
     if found > newest:
         raise InputError(f"{where} has format version {found}, and this kexp reads up to {newest}. Upgrade kexp.")

@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from kexp.core.errors import InputError
 from kexp.core.fields import whole
 from kexp.core.files import read_text, without_top_comments
+
+CELL = re.compile(r'[^\s,;\[\]"]+')
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's error, such as #REF!
 
 
 def read_expert_ids(path: Path, experts: int, topk: int) -> list[list[int]]:
@@ -29,19 +33,15 @@ def read_expert_ids(path: Path, experts: int, topk: int) -> list[list[int]]:
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix == ".npy":
         table = _array(path)
-    elif re.match(r"\s*\[\s*\[", text := without_top_comments(read_text(path))):
+    elif re.match(r"\s*\[\s*\[", data := without_top_comments(text := read_text(path))):
         try:
-            table = json.loads(text)
+            table = json.loads(data)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}") from None
     else:
-        lines = [
-            (number, re.findall(r"[^\s,;\[\]\"]+", line.partition("#")[0]))
-            for number, line in enumerate(text.splitlines(), 1)
-        ]
-        lines = [(number, cells) for number, cells in lines if cells]
-        has_header = bool(lines) and all(isinstance(whole(cell), str) for cell in lines[0][1])
-        yield from ((f"line {number}", cells) for number, cells in lines[has_header:])
+        lines = ((f"line {n}", CELL.findall(COMMENT.sub("", line))) for n, line in enumerate(text.split("\n"), 1))
+        below_headers = dropwhile(lambda line: all(isinstance(whole(cell), str) for cell in line[1]), lines)
+        yield from (line for line in below_headers if line[1])
         return
     yield from ((f"row {number}", row) for number, row in enumerate(table, 1))
 

@@ -59,8 +59,8 @@ def salted(requests: list[Request], number: int, vocab_size: int) -> list[Reques
 
 
 def _read(path: Path, workload: Workload, rng: random.Random) -> Iterator[Request]:
-    text = read_text(path)
-    if path.suffix.lower() == ".txt" or not (data := without_top_comments(text)).lstrip().startswith(("{", "[")):
+    data, suffix = without_top_comments(text := read_text(path)), path.suffix.lower()
+    if suffix == ".txt" or not (suffix in (".json", ".jsonl") or data.lstrip().startswith(("{", "["))):
         yield from (Request(line.strip(), rng.randint(*workload.output_len)) for _, line in _lines(text))
         return
     for where, sample in _samples(path, data):
