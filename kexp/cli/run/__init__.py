@@ -1,13 +1,13 @@
 """`kexp run`, the Hydra application.
 
+command.py     all the jobs of a command, each validated before the first starts
 overrides.py   the command line, made safe for Hydra's parser
 files.py       users' experiment files, as Hydra options (with benchgnn.py); own_groups.py, their groups
 composer.py    Hydra: from overrides to one config a job
 settle.py      that config as plain data, with its model read and its profile applied (deployment.py)
-jobs.py        a config, validated into a job (with kernel_block.py, method.py and shapes.py), and named (names.py)
-engine_jobs.py what an engine's own kernel adds to a job
-command.py     all the jobs of a command
-task.py        one of them, run: from its folder's lock to MLflow (execute.py)
+experiment.py  that data, validated (with kernel_block.py, serving_block.py, method.py and shapes.py)
+jobs.py        an experiment as a job, with its name (names.py) and what an engine's kernel adds (engine_jobs.py)
+task.py        one job, planned (dry_run.py) or run (execute.py, identity.py, progress.py)
 sweep.py       several under one folder, and where they run (launching.py, side_by_side.py, submitted.py)
 """
 

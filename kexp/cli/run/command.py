@@ -13,8 +13,9 @@ from omegaconf import DictConfig
 from kexp.cli.blame import blaming
 from kexp.cli.groups import Groups
 from kexp.cli.run.composer import Composer, swept_keys
+from kexp.cli.run.experiment import Origin
 from kexp.cli.run.files import COMMON, ExperimentFile, register
-from kexp.cli.run.jobs import Job, Origin, make_job, placed
+from kexp.cli.run.jobs import Job, make_job, placed
 from kexp.cli.run.names import job_name, suite_name, sweep_name
 from kexp.cli.run.overrides import for_hydra, key_of, split_words, value_of, without_others_keys
 from kexp.cli.run.settle import resolved, settle

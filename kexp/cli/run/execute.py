@@ -1,33 +1,24 @@
 """One job, from its folder's lock to MLflow."""
 
-import json
 import math
 import shlex
 import sys
 import time
-import uuid
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
-
-import yaml
 
 from kexp.bench.kernel.client import KernelBench
 from kexp.bench.replay import ReplayBench
 from kexp.cli.main import warn
+from kexp.cli.run.identity import adopt, new_manifest
 from kexp.cli.run.jobs import Job
 from kexp.cli.run.progress import showing_progress
 from kexp.core import layout
 from kexp.core.errors import KexpError
-from kexp.core.files import write_text
-from kexp.core.folder import locked, set_aside
+from kexp.core.folder import locked
 from kexp.core.journal import Journal
-from kexp.core.manifest import Manifest
-from kexp.core.point import Point, freeze, point
 from kexp.core.roles import Bench
-from kexp.core.serving import Workload
-from kexp.core.version import __version__
 from kexp.hardware.watch import watching
 from kexp.results.folder import write_results
 from kexp.results.retimed import stale_entries
@@ -37,7 +28,6 @@ from kexp.results.tracker import Tracker, tracker_for
 from kexp.runner import Runner
 from kexp.search.plan import Plan
 from kexp.search.strategies import strategy_maker
-from kexp.tables.table import Rule
 
 # Of a time budget, this much is kept for writing the results, without and with MLflow; but never more than a quarter.
 CLOSING_S = {False: 0.7, True: 4.0}
@@ -88,7 +78,7 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
         ):
             make_strategy = strategy_maker(experiment.search)  # its imports overlap the bench's
             plan = Plan(experiment, bench, job.in_use, job.seed_table, job.retimed)
-            manifest = _adopt(folder, _manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
+            manifest = adopt(folder, new_manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
             with Journal(folder / layout.JOURNAL, bench.timer) as journal:
                 run = Run(folder, manifest, journal.trials)
                 strategy = make_strategy(plan.problem.for_strategies, experiment.seed)
@@ -113,75 +103,6 @@ def _bench(job: Job, folder: Path, deadline: float) -> AbstractContextManager[Be
     if job.recording:
         return nullcontext(ReplayBench(job.recording, job.experiment.hardware.device_name))
     return KernelBench(job.experiment, folder / layout.LOG, keep=job.in_suite)
-
-
-def _manifest(plan: Plan, bench: Bench) -> Manifest:
-    experiment, space = plan.experiment, plan.problem.space
-    kernel = experiment.kernel
-    measured: dict[str, object] = {
-        **bench.provenance,
-        "shapes": experiment.shapes,
-        "settings": kernel.settings if kernel else {},
-        "strategy": experiment.search.strategy,
-        "seed": experiment.seed,
-    }
-    if serving := experiment.serving:
-        limits = serving.objective.limits
-        measured |= {
-            "settings": _workload_settings(serving.workload),
-            "objective": serving.objective.metric,
-            "limits": [limit.text for limit in limits],
-            "limited": sorted({name for limit in limits for name in limit.names}),
-        }
-    identity = measured | {
-        "space": space.definition(),
-        "target": kernel and kernel.target,
-        "draws": kernel and kernel.draws,
-        **({**kernel.given, **kernel.file_hashes} if kernel else {}),
-        "check": [experiment.method.rtol, experiment.method.atol],
-    }
-    labels = {"kernel": kernel and kernel.name, "model": experiment.model, "sharding": experiment.sharding}
-    return Manifest(
-        id=uuid.uuid4().hex,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        identity=freeze(json.loads(json.dumps(identity))),
-        timer=bench.timer,
-        provenance=point({**labels, **experiment.labels, **measured, "kexp": __version__}),
-        axes=Point({axis: experiment.lookup.get(axis, Rule.NEAREST) for axis in plan.rows[0].key}),
-        knobs=tuple(space.knobs),
-        constraints=tuple(constraint.text for constraint in space.constraints),
-        context=point(experiment.context),
-        default=plan.default,
-        rows=tuple(plan.rows),
-        selector=space.selector,
-    )
-
-
-def _workload_settings(workload: Workload) -> dict[str, object]:
-    spans = {"input_len": workload.input_len, "output_len": workload.output_len}
-    lengths = {name: span[0] if span[0] == span[1] else span for name, span in spans.items()}
-    own = {"file": workload.file} if workload.file else {**lengths, "shared_prefix": workload.shared_prefix}
-    return {**own, "samples": workload.samples}
-
-
-def _adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Manifest:
-    """Go on with the folder's run if it is this one; else set it aside."""
-    path = folder / layout.MANIFEST
-    old = Manifest.read(path) if path.exists() and not job.fresh else None
-    if old and old.identity == manifest.identity and not (is_benchmark and old.finished):
-        manifest = replace(manifest, id=old.id, created=old.created)
-        print(f"Resuming {folder}", file=sys.stderr)
-        if dropped := {row.case for row in old.rows if not row.added} - set(job.experiment.cases):
-            warn(
-                f"{len(dropped)} earlier cases leave the table. Their trials are kept: name them again to restore them."
-            )
-    elif sibling := set_aside(folder):
-        changed = [key for key in manifest.identity if old and old.identity.get(key) != manifest.identity[key]]
-        cause = f"It had another {', '.join(changed)}, so the" if changed else "The"
-        print(f"{cause} earlier run has moved to {sibling}", file=sys.stderr)
-    manifest.write(path)
-    write_text(folder / layout.EXPERIMENT, yaml.safe_dump(dict(job.composed), sort_keys=False, allow_unicode=True))
-    return manifest
 
 
 def _track(tracker: Tracker, folder: Path) -> None:
