@@ -1,5 +1,6 @@
 """What an earlier release wrote still opens, whole. The fixtures are never edited."""
 
+import csv
 import gzip
 import json
 from pathlib import Path
@@ -8,6 +9,7 @@ from helpers import DATA, mlflow_client, trials
 
 import kexp
 from kexp.results.run import Run
+from kexp.results.suite import Suite, records
 
 FIRST = DATA / "format_1"
 
@@ -34,3 +36,17 @@ def test_the_mlflow_store_still_knows_its_run(cli):
     Path("outputs/mlflow.db").write_bytes(gzip.decompress((FIRST / "mlflow.db.gz").read_bytes()))
     assert cli("ui", "--log-only", FIRST / "run").stdout == ""
     assert len(mlflow_client("outputs/mlflow.db").search_runs(["1"])) == 4
+
+
+def test_the_suite(cli):
+    rows = records(Suite.read(FIRST / "suite").runs())
+    saved = list(csv.DictReader((FIRST / "suite" / "results.csv").read_text().splitlines()))
+    assert [(row["source"], str(row["time_us"])) for row in rows] == [(row["source"], row["time_us"]) for row in saved]
+    assert len(json.loads(cli("compare", FIRST / "suite", FIRST / "suite", "--json").stdout)) == len(saved) == 2
+
+
+def test_the_serving_run():
+    run = Run.read(FIRST / "serving")
+    assert [trial.metrics for trial in run.trials] == [line.get("metrics") for line in trials(FIRST / "serving", None)]
+    assert [result.winner.config for result in run.results] == [{"mode": "fast"}]
+    assert kexp.load_table(FIRST / "serving" / "table.json").lookup(concurrency=2).config == {"mode": "fast"}

@@ -13,6 +13,7 @@ from kexp.results.serving_summary import serving_blocks, shown_metrics
 from kexp.results.suite import suite_table
 
 REASONS_SHOWN = 5
+NOTABLE_LEAD = 1.1
 
 
 def summarise(run: Run) -> str:
@@ -113,6 +114,9 @@ def _findings(run: Run) -> Iterator[str]:
     took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
     yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
     yield from _failures(run)
+    if lead := max(map(_unconfirmed_lead, run.results), default=0.0):
+        advice = "More timing.rounds, with fresh=true, may settle it."
+        yield f"- An incumbent was kept against a rival that looked {lead:.2f}x as fast, within the noise. {advice}"
     yield from (f"- **{disturbance}.** Times may be off." for disturbance in run.manifest.disturbances)
     if any(row.retimed for row in run.manifest.rows):
         stale = [f"- **{line}.**" for line in stale_entries(run)]
@@ -123,6 +127,14 @@ def _findings(run: Run) -> Iterator[str]:
         yield f"- **No valid config** for {escape(spell(row.case)) or 'the one case'}{_if_untried(run, row)}."
     if len(run.unsolved) > REASONS_SHOWN:
         yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
+
+
+def _unconfirmed_lead(result: Result) -> float:
+    """How much faster the best loser of the finals was than their winner, if that is worth a second look."""
+    rivals = result.winner.verdict.rivals if result.winner.verdict else ()
+    times = [trial.time for config, trial in result.standing.raced.items() if config in rivals and trial.is_valid]
+    lead = result.winner.time / min(times, default=result.winner.time)
+    return lead if lead > NOTABLE_LEAD else 0.0
 
 
 def _if_untried(run: Run, row: Row) -> str:

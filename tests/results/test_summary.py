@@ -1,0 +1,28 @@
+from dataclasses import replace
+
+from helpers import DATA
+
+from kexp.core.trial import Phase
+from kexp.results.run import Run
+from kexp.results.summary import summarise
+from kexp.search.finals import judge
+
+RUN = Run.read(DATA / "format_1" / "serving")
+
+
+def test_a_large_lead_that_the_rounds_could_not_confirm_is_told():
+    holder, rival = (replace(trial, verdict=None) for trial in RUN.trials if trial.phase is Phase.FINAL)
+    race = [
+        replace(holder, time_us=300, samples_us=(290, 310)),
+        replace(rival, time_us=100, samples_us=(110, 90)),
+    ]
+    summary = summarise(replace(RUN, trials=RUN.trials + judge(race, holder.config)))
+    assert "incumbent kept" in summary
+    assert "looked 3.00x as fast" in summary
+    assert "looked" not in summarise(RUN)
+
+
+def test_a_disturbance_is_in_the_summary_and_the_table():
+    run = replace(RUN, manifest=replace(RUN.manifest, disturbances=("The GPU was throttled",)))
+    assert "**The GPU was throttled.**" in summarise(run)
+    assert run.table_json()["provenance"]["disturbances"] == ("The GPU was throttled",)
