@@ -14,7 +14,7 @@ from kexp.bench.kernel.faults import Fault, Stage
 from kexp.core.experiment import Experiment, Hardware, Kernel, Method
 from kexp.core.point import Point
 from kexp.core.space import Space
-from kexp.core.trial import Status, Trial
+from kexp.core.trial import Phase, Status, Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -39,6 +39,9 @@ class Station:
     def measure(self, config, cases):
         for case in cases:
             self.reporter.emit(Trial(case, config, Status.OK, 1.0))
+
+    def race(self, case, configs, rounds, phase):
+        return sorted(Path("compiled").read_text().split())
 
 
 class Compiler:
@@ -82,6 +85,20 @@ def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypa
     assert {trial.config["mode"]: trial.status for trial in trials if trial.case["n"] == 2} == deserved
     assert trials[-1].config["mode"] == "hangs", "the others did not wait for it"
     assert Path("compiled").read_text().split().count("common") == 1
+
+
+def test_the_pool_compiles_for_a_size_between_the_keys(monkeypatch):
+    monkeypatch.setattr(scheduler, "Station", Station)
+    monkeypatch.setattr("kexp.bench.kernel.pool.Compiler", Compiler)
+
+    async def compiled_before_the_race():
+        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 2)
+        try:
+            return await traffic.race(CASES[1], [Point(mode="a"), Point(mode="b")], 1, Phase.PROBE)
+        finally:
+            traffic.close()
+
+    assert asyncio.run(compiled_before_the_race()) == ["a", "b", "common"]
 
 
 class KeepsGarbage(Station):

@@ -66,6 +66,9 @@ class Scheduler:
             await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
 
     async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
+        if phase is Phase.PROBE:  # a new size may need new kernels, which the worker would compile one by one
+            needs = [(await self._discover(config, [case]))[0].get(case, ()) for config in configs]
+            await asyncio.gather(*(self.pool.compile(build) for builds in needs for build in builds))
         try:
             trials: list[Trial] = await self._call("race", case, configs, rounds, phase, on_item=self._warn)
         except Fault as fault:

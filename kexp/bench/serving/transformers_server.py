@@ -86,6 +86,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--options", type=Path, required=True)
     given = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and nearly every step has one
     model, tokenizer = load_model(given.model)
     completions = Completions(model, tokenizer, start_batching(model, json.loads(given.options.read_text())))
     app = web.Application(client_max_size=2**26)

@@ -102,7 +102,8 @@ def cost(layer: Layer) -> tuple[int, int]:
     own = [count for count in layer.experts.flatten().bincount().tolist()[: len(w1)] if count]
     parameters, written = w1[0].numel() + w2[0].numel(), sum(own) * (w1.shape[1] + w2.shape[1]) * layer.dtype.itemsize
     read = len(own) * parameters + layer.x.values.numel() + sum(own) * w2.shape[2]
-    return 2 * sum(own) * parameters, read * w1.itemsize + written
+    # The ceiling is the card's 16-bit rate, and FP8 runs at twice that: a multiply-add counts as 2, or as 1.
+    return w1.itemsize * sum(own) * parameters, read * w1.itemsize + written
 
 
 def _operand(shape: tuple[int, ...], dtype: str, blocks: Blocks, device: str) -> Operand:
