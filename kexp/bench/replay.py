@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import math
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, near_miss
 from kexp.core.fields import whole
 from kexp.core.files import read_text
 from kexp.core.point import Case, Config, Point, freeze, spell
@@ -22,6 +23,7 @@ from kexp.core.space import Space
 from kexp.core.trial import Phase, Status, Timer, Trial
 
 WINDOW = 18  # configs under way at once, as on a host with 16 cores
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 Outcome: TypeAlias = float | Status  # the time, or how it failed
@@ -59,6 +61,7 @@ class Recording:
             for cells in reader:
                 if any(cells) and "".join(cells).strip():
                     self._add(layout, cells)
+            layout.check_dots()
         except (ValueError, csv.Error) as error:
             raise InputError(f"{path}, line {top + max(reader.line_num, 1)}: {error}") from None
 
@@ -79,6 +82,7 @@ class _Layout:
     def __init__(self, header: list[str], delimiter: str) -> None:
         self._width, self._delimiter = len(header), delimiter
         self._places = {name: place for place, name in enumerate(header)}
+        self._times: list[str] = []
         self.case, self.config = (_point_reader(header, prefix) for prefix in ("case.", "config."))
 
     def check_width(self, cells: list[str]) -> None:
@@ -89,7 +93,16 @@ class _Layout:
         return cells[self._places[name]].strip() if name in self._places else ""
 
     def outcome(self, cells: list[str]) -> Outcome:
-        return _failure(self.text(cells, "status")) or _time(self.text(cells, "time_us"), self._delimiter)
+        time = self.text(cells, "time_us")
+        if self._delimiter != ",":
+            self._times.append(time)
+        return _failure(self.text(cells, "status")) or _time(time, self._delimiter)
+
+    def check_dots(self) -> None:
+        """Where a comma is the decimal mark, 1.424 may well be 1424."""
+        dotted = [time for time in self._times if "." in time]
+        if dotted and all(map(THOUSANDS.fullmatch, dotted)) and len(dotted) < len(list(filter(None, self._times))):
+            raise ValueError(f"the dot in the time {dotted[0]} may mark thousands. Save the times without it.")
 
 
 def _header(cells: list[str]) -> list[str]:
@@ -99,6 +112,9 @@ def _header(cells: list[str]) -> list[str]:
         header.append(kind.lower() + dot + name)
     if missing := [name for name in ("status", "time_us") if name not in header]:
         raise ValueError(f"a recording needs the column {' and '.join(missing)}")
+    for kind, name in ((name.partition(".")[0], name) for name in header if "." in name):
+        if kind not in ("case", "config") and (meant := near_miss(kind, ("case", "config"))):
+            raise ValueError(f"the column {name} is unknown. Did you mean {meant}{name[len(kind) :]}?")
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ValueError(f"the column {repeated[0]} appears twice")
     return header

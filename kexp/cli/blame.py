@@ -32,6 +32,10 @@ def blaming(*files: Path | None, groups: Mapping[Path, str] = {}, overridden: Co
 
 def _place(message: str, prefixes: Mapping[Path, str], overridden: Collection[str]) -> str | None:
     roots = {file: yaml.compose(read_text(file), yaml.BaseLoader) for file in prefixes}
+    if quoted := re.match(r"constraint '(.+?)' ", message):
+        for file in prefixes:
+            if (place := read_text(file).find(quoted[1])) >= 0:
+                return f"{file}, line {len(read_text(file)[: place + 1].splitlines())}"
     for word in WORD.findall(message.split(". ")[0]):  # later sentences give advice, and name other keys
         key = word.rstrip(".")
         if key in overridden:
@@ -49,7 +53,6 @@ def _line(node: yaml.Node | None, steps: list[str]) -> int | None:
         children = {str(key.value): (key, value) for key, value in node.value}
     elif isinstance(node, yaml.SequenceNode):
         children = {str(place): (item, item) for place, item in enumerate(node.value)}
-    if steps[0] not in children:
-        return None
-    label, value = children[steps[0]]
-    return _line(value, steps[1:]) if steps[1:] else label.start_mark.line + 1
+    if whole := children.get(".".join(steps)):  # the last step, or a key with dots of its own
+        return whole[0].start_mark.line + 1
+    return _line(children[steps[0]][1], steps[1:]) if steps[0] in children else None

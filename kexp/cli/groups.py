@@ -3,17 +3,21 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from kexp.cli.blame import blaming
 from kexp.cli.main import warn
 from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Hardware
+from kexp.core.fields import Fields
 from kexp.hardware.choose import parse_hardware
 
 GROUPS = ("hardware", "strategy", "engine", "model", "kernel", "space", "cases")
 SUFFIXES = (".yaml", ".yml")
+SELF = "_self_"
 
 # A wheel has these folders inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
@@ -35,7 +39,7 @@ class Groups:
             raise InputError(f"--config-dir {own} is not a folder")
         for group in GROUPS:
             built_in = cls().options(group)
-            for name, path in _yaml_files([own / group]).items():
+            for name, path in yaml_files(own / group).items():
                 _report_clash(group, path, built_in.get(name))
         return cls(own)
 
@@ -52,30 +56,51 @@ class Groups:
         known = _yaml_files(folders)
         if (stem := name.removesuffix(".yaml").removesuffix(".yml")) not in known:
             raise InputError(f"there is no experiment '{name}'. {suggest(name, known)}")
-        _report_clash("experiment", known[stem], _yaml_files([EXPERIMENTS]).get(stem))
+        _report_clash("experiment", known[stem], yaml_files(EXPERIMENTS).get(stem))
         return known[stem]
 
+    def content(self, group: str, name: str, inside: tuple[str, ...] = ()) -> dict[str, Any]:
+        """An option laid over those of its defaults list, as Hydra does it, for the commands that do without Hydra."""
+        if name in inside or name not in (known := self.options(group)):
+            cause = "leads back to itself" if name in inside else f"does not exist. {suggest(name, known)}"
+            raise InputError(f"the {group} '{name}' {cause}")
+        own = read_group_file(known[name], group)
+        order = Fields({"defaults": own.pop("defaults", None)}, "").sequence("defaults")
+        layers = [own if one == SELF else self.content(group, str(one), (*inside, name)) for one in order]
+        return reduce(_overlaid, layers if SELF in order else [*layers, own])
+
     def named_hardware(self, name: str) -> Hardware:
-        known = {hardware.name: hardware for hardware in reversed(self.hardware())}
+        known = {hardware.name.lower(): hardware for hardware in self.hardware()}
         if name.lower() not in known:
             raise InputError(f"there is no hardware '{name}'. {suggest(name, known)}")
         return known[name.lower()]
 
     def hardware(self) -> list[Hardware]:
-        """The user's cards come first."""
-        folders = [folder / "hardware" for folder in (self.own, CONF) if folder]
-        return [card for folder in folders for path in _yaml_files([folder]).values() if (card := _card(path))]
+        """The built-in names come first, so that a variant of a card does not stand for the card."""
+        cards = []
+        for name, path in self.options("hardware").items():
+            with blaming(groups={path: "hardware"}):
+                cards.append(parse_hardware(self.content("hardware", name)))
+        return cards
+
+
+def read_group_file(path: Path, group: str) -> dict[str, Any]:
+    """An option has its file's name, unless it states another. A kernel or an engine keeps that of its base."""
+    content = read_yaml(path)
+    bases = Fields(content, "").sequence("defaults")
+    is_named = group in ("hardware", "model") or (group in ("kernel", "engine") and not bases)
+    if is_named and content and not any(base in ("auto", "cpu") for base in bases):
+        content.setdefault("name", path.stem)
+    return content
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
 
 
-def _card(path: Path) -> Hardware | None:
-    """None for a file that builds on another, which only Hydra can compose."""
-    content = read_yaml(path)
-    with blaming(groups={path: "hardware"}):
-        return None if "defaults" in content else parse_hardware({"name": path.stem} | content)
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in above if isinstance(above[key], dict) and isinstance(below.get(key), dict)]
+    return below | above | {key: _overlaid(below[key], above[key]) for key in both}
 
 
 def _report_clash(group: str, own: Path, built_in: Path | None) -> None:
@@ -83,11 +108,16 @@ def _report_clash(group: str, own: Path, built_in: Path | None) -> None:
         warn(f"{own} has the name of the built-in {group} '{own.stem}', and is used in its place")
 
 
+def yaml_files(folder: Path, deep: bool = True) -> dict[str, Path]:
+    """By name. Hidden files are an editor's or an archiver's."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.glob("**/[!.]*" if deep else "[!.]*")):
+        name = str(path.relative_to(folder).with_suffix(""))
+        if path.suffix.lower() in SUFFIXES and found.setdefault(name, path) != path:
+            raise InputError(f"{found[name]} and {path} have one name. Remove one of them.")
+    return found
+
+
 def _yaml_files(folders: Sequence[Path]) -> dict[str, Path]:
-    """By name. A later folder wins."""
-    return {
-        str(path.relative_to(folder).with_suffix("")): path
-        for folder in folders
-        for path in sorted(folder.rglob("*"))
-        if path.suffix in SUFFIXES
-    }
+    """A later folder wins."""
+    return {name: path for folder in folders for name, path in yaml_files(folder).items()}

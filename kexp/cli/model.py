@@ -8,7 +8,6 @@ from typing import Any
 
 from kexp.cli.groups import Groups, add_config_dir
 from kexp.cli.main import command_parser, warn
-from kexp.cli.yamlfile import read_yaml
 from kexp.core.errors import InputError, suggest
 from kexp.core.point import Point, spell
 from kexp.models.engines import DEFAULT_ENGINE, ENGINES, objection, served_shapes, sharding_doubt
@@ -49,7 +48,7 @@ def load_model(source: str, groups: Groups, **sharding: Any) -> Model:
         named = {name: path for name, path in groups.options("model").items() if name != "none"}
         if source not in named:
             raise InputError(f"there is no file, folder or model '{source}'. {suggest(source, named)}")
-        block = {"name": source} | read_yaml(named[source])
+        block = groups.content("model", source)
     else:
         block = read_model(source)
     model = Model.parse(block | sharding)

@@ -18,7 +18,9 @@ class Fields:
         self.values: dict[str, Any] = {str(key): value for key, value in (content or {}).items()}
         for key in self.values:
             if known is not None and key not in known:
-                raise InputError(f"unknown key '{self.name(key)}'. {suggest(key, known)}")
+                block, dot, inner = key.partition(".")
+                nested = f"In a file, write {block}: {{{inner}: ...}}." if dot and block in known else None
+                raise InputError(f"unknown key '{self.name(key)}'. {nested or suggest(key, known)}")
 
     def name(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key

@@ -35,31 +35,44 @@ def _gunzip(data: bytes) -> bytes:
     return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
 
 
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # With no mark, UTF-16 shows in the zero byte beside each ASCII letter.
+    return "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-16-be" if data[0:3:2] == b"\0\0" else "utf-8-sig"
+
+
 def _decode(data: bytes, path: Path, lenient: bool) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig", "replace" if lenient else "strict")
+        return data.decode(_encoding(data), "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. A repeated key is refused, since either value could be the one meant."""
-    text = without_top_comments(read_text(path))
-    try:
-        content = json.loads(text, object_pairs_hook=_unique)
-    except _RepeatedKeyError:
-        raise InputError(f"{path}, {_first_repeat(text)}") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise InputError(f"{path}: the JSON is nested too deeply") from None
-    except ValueError:
-        raise InputError(f"{path} holds a number of thousands of digits") from None
+    """The object in a JSON file."""
+    content = parse_json(without_top_comments(read_text(path)), path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """A repeated key is refused, since either value could be the one meant."""
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except _RepeatedKeyError:
+        key, place = _first_repeat(text)
+        problem = f"the key '{key}' appears twice in one object"
+    except json.JSONDecodeError as error:
+        place, problem = error.pos, f"not valid JSON: {error.msg}"
+    except RecursionError:
+        place, problem = 0, "the JSON is nested too deeply"
+    except ValueError:
+        place, problem = 0, "the JSON holds a number of thousands of digits"
+    line = first_line + text.count("\n", 0, place)
+    raise InputError(f"{path}, line {line}: {problem}")
 
 
 def without_top_comments(text: str) -> str:
@@ -78,7 +91,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _first_repeat(text: str) -> str:
+def _first_repeat(text: str) -> tuple[str, int]:
     """Found by a scan of its own, since the json module gives its hook no position."""
     open_objects: list[set[str]] = []
     for token in re.finditer(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]', text):
@@ -90,8 +103,7 @@ def _first_repeat(text: str) -> str:
             if (key := json.loads(token[1])) in open_objects[-1]:
                 break
             open_objects[-1].add(key)
-    line = text.count("\n", 0, token.start()) + 1
-    return f"line {line}: the key '{key}' appears twice in one object"
+    return key, token.start()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,7 +3,7 @@
 import fcntl
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -39,10 +39,9 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def set_aside(folder: Path, more: Iterable[str] = ()) -> Path | None:
-    """Move kexp's files to a dated sibling, and leave anything else where it is."""
-    manifest, ours = folder / layout.MANIFEST, {*CONTENTS, *more}
-    present = [path for path in folder.iterdir() if path.name in ours]
+def set_aside(folder: Path, names: Collection[str] = CONTENTS) -> Path | None:
+    """Move these files to a dated sibling, with the manifest, and leave anything else where it is."""
+    manifest, present = folder / layout.MANIFEST, [path for path in folder.iterdir() if path.name in names]
     if not present and not manifest.exists():
         return None
     sibling = _new_sibling(folder.resolve())
@@ -75,9 +74,6 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
 
 
 def runs_under(path: Path) -> list[Path]:
-    if (path / layout.MANIFEST).is_file():
-        return [path, *([path / layout.DOWN] if (path / layout.DOWN / layout.JOURNAL).is_file() else [])]
     folders = sorted(manifest.parent for manifest in path.rglob(layout.MANIFEST))
-    return [
-        folder for folder in folders if (folder / layout.JOURNAL).exists() and not layout.is_set_aside(folder, path)
-    ]
+    current = [folder for folder in folders if not layout.is_set_aside(folder, path)]
+    return [folder for folder in current if folder == path or (folder / layout.JOURNAL).exists()]

@@ -32,6 +32,9 @@ class Problem:
             condition.check_names(known)
         if next(self.shuffled(random.Random(0)), None) is None:
             rules = "; ".join(condition.text for condition in self.conditions)
+            if self.space.size > LISTING_LIMIT:
+                advice = "A space this large is sampled, so narrow its knobs to values that can meet them."
+                raise InputError(f"none of {MAX_MISSES:,} random configs meets the constraints ({rules}). {advice}")
             raise InputError(f"the space is empty: no config meets the constraints on any case ({rules})")
 
     @property

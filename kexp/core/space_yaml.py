@@ -1,5 +1,6 @@
 """The `space:` block."""
 
+import math
 from collections.abc import Mapping
 
 from kexp.core.constraints import Constraint
@@ -10,6 +11,7 @@ from kexp.core.space import Grid, Space
 from kexp.core.values import parse_values
 
 BRANCH_KEYS = ("knobs", "constraints", "hints")
+MAX_SWEPT = 1000
 
 
 def parse_space(content: object) -> Space:
@@ -30,6 +32,8 @@ def parse_space(content: object) -> Space:
     for name in space.runtime:
         if name == selector or name not in _every_knob(fields):
             raise InputError(f"space.runtime: '{name}' is no knob that can be swept. {suggest(name, space.knobs)}")
+    if any(math.prod(len(grid[name]) for name in space.runtime if name in grid) > MAX_SWEPT for grid in space.grids):
+        raise InputError(f"space.runtime has more than the limit of {MAX_SWEPT:,} combinations, and all are timed")
     return space
 
 

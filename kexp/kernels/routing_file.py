@@ -1,6 +1,5 @@
 """A file of recorded expert ids, one row a token: JSON, JSON lines, CSV, or NumPy's .npy."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import dropwhile
@@ -9,7 +8,7 @@ from typing import Any
 
 from kexp.core.errors import InputError
 from kexp.core.fields import whole
-from kexp.core.files import read_text, without_top_comments
+from kexp.core.files import parse_json, read_text, without_top_comments
 
 CELL = re.compile(r'[^\s,;\[\]"]+')
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's error, such as #REF!
@@ -34,10 +33,7 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix == ".npy":
         table = _array(path)
     elif re.match(r"\s*\[\s*\[", data := without_top_comments(text := read_text(path))):
-        try:
-            table = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from None
+        table = parse_json(data, path)
     else:
         lines = ((f"line {n}", CELL.findall(COMMENT.sub("", line))) for n, line in enumerate(text.split("\n"), 1))
         below_headers = dropwhile(lambda line: all(isinstance(whole(cell), str) for cell in line[1]), lines)

@@ -12,7 +12,12 @@ from kexp.results.run import Run
 
 MISSING = "missing"
 # Differences that make times incomparable. One of the software is usually what is being compared.
-CONDITIONS = {"device": "the hardware", "timer": "the timer", "timing": "the timing method"}
+CONDITIONS = {
+    "device": "the hardware",
+    "timer": "the timer",
+    "timing": "the timing method",
+    "objective": "the objective",
+}
 MATCHES: list[Callable[[Run], Hashable]] = [
     lambda run: run.name,
     lambda run: run.provenance.get("file"),

@@ -65,6 +65,8 @@ def test_a_spreadsheets_copy_reads_the_same():
         ("wrong", "bad", "line 5: the status must be"),
         ("1,16", "1,8", "line 3: B=8 at n=1 is recorded twice"),
         ("2.5", "2,5", "line 2: it has 6 cells"),
+        ("config.B", "confg.B", "line 1: the column confg.B is unknown"),
+        (SMALL, "case.n;config.B;status;time_us\n1;1;ok;78\n1;2;ok;1.424", "1.424 may mark thousands"),
     ],
 )
 def test_a_broken_recording_names_the_line(old, new, cause):

@@ -36,7 +36,7 @@ def test_a_kernel_brings_its_space_and_cases(cli):
 def test_they_read_the_same_however_they_were_saved(cli):
     expected = cli(*PLAN).stdout
     Path("conf/space/mine.yaml").unlink()
-    put("space/mine.yml", FILES["space/mine.yaml"], encoding="utf-16", newline="\r\n")
+    put("space/mine.YML", FILES["space/mine.yaml"], encoding="utf-16", newline="\r\n")
     put("cases/mine.yaml", "# Ours.\n\n# @package _global_\ncases: {n: [1, '2']}\n", encoding="utf-8-sig")
     assert cli(*PLAN).stdout == expected
 
@@ -47,6 +47,7 @@ def test_they_read_the_same_however_they_were_saved(cli):
         ("space/mine.yaml", "knobs:\n\tBLOCK: [1]\n", "mine.yaml, line 2: YAML is indented with spaces"),
         ("space/mine.yaml", "knobs: {BLOCK: [1]}\nconstraint: []\n", "mine.yaml, line 2: unknown key"),
         ("hardware/big.yaml", "sms: 1\nsms: 2\n", "big.yaml, line 2: the key 'sms' is already set"),
+        ("space/mine.yml", "", "have one name"),
         ("space/mine.yaml", "defaults: [mine]\n", "leads back to itself"),
     ],
 )
@@ -77,3 +78,12 @@ def test_other_commands_know_the_users_cards_and_models(cli):
     assert json.loads(cli("model", "ours", "--json", "-cd", "conf").stdout)["moe"]["N"] == 96
     assert json.loads(cli("profiles", "mixtral_8x7b", "--hardware", "big", "--json", "-cd", "conf").stdout)["selected"]
     assert "big" in json.loads(cli("schema", "-cd", "conf").stdout)["properties"]["hardware"]["examples"]
+
+
+def test_an_option_that_builds_on_another_has_its_own_name_in_every_command(cli):
+    put("model/narrow.yaml", "defaults: [mixtral_8x7b]\nmoe: {intermediate_size: 1024}\n")
+    put("hardware/ours.yaml", "defaults: [h200]\nmemory_gb: 1\n")
+    assert "outputs/fused_moe-narrow" in cli("run", "kernel=fused_moe", "model=narrow", *PLAN[3:]).stdout
+    shapes = json.loads(cli("model", "narrow", "--json", "-cd", "conf").stdout)["moe"]
+    assert (shapes["E"], shapes["N"]) == (8, 1024)
+    assert "H200" in cli("profiles", "narrow", "--hardware", "ours", "-cd", "conf", expect=1).stdout

@@ -31,10 +31,12 @@ def test_one_config_tunes_both_kernels_and_skips_what_does_not_apply(cli):
     done = cli("run", "-m", *words, *cases, "engine=sglang", *ON_CPU)
     assert "Profile sglang-fp16-tp2: one rank of tp=2 ep=1 in fp16" in done.stdout
     assert "does not apply to plain, which has no MLA layers" in done.stdout
-    moe, mla = (table(f"sweep/{name}-tiny-tp2-sglang-draws_1")["provenance"] for name in ("fused_moe", "mla_decode"))
+    moe, mla = (
+        table(f"sweep/{name}-tiny-tp2-sglang-cpu-draws_1")["provenance"] for name in ("fused_moe", "mla_decode")
+    )
     assert moe["shapes"] == {"E": 5, "N": 32, "K": 64, "topk": 3, "ep": 1, "fused_experts": 1}
     assert (mla["shapes"]["QH"], mla["profile"]) == (2, "sglang-fp16-tp2")
-    saved = Path("sweep/mla_decode-tiny-tp2-sglang-draws_1/experiment.yaml")
+    saved = Path("sweep/mla_decode-tiny-tp2-sglang-cpu-draws_1/experiment.yaml")
     assert yaml.safe_load(saved.read_text())["model"]["moe"]["experts"] == 4
 
 

@@ -150,6 +150,9 @@ def test_a_sweep_exits_as_its_worst_job_and_finishes_the_rest(cli):
         (["cases.M=[1,"], "cannot read 'cases.M=[1,'"),
         (["cases.M=[0]"], "cases.M"),
         (["seed=${nothing}"], "seed"),
+        (["-m", "seed=range(0,1000000000)"], "limit of 10,000 jobs"),
+        (["hydra/launcher=basic"], "Add -m"),
+        (["space.knobs.GROUP_SIZE_M=1..2000", "space.runtime=[GROUP_SIZE_M]"], "limit of 1,000 combinations"),
     ],
     ids=str,
 )
@@ -169,6 +172,13 @@ def test_bad_input_is_named_before_any_work(cli, words, named):
         ("  constraints:", "  constraint:", "line 7: unknown key 'space.constraint'"),
         ("    num_warps:", "    warps:", "line 6: space.knobs.warps: run() has no such"),
         ("scale:", "scael:", "line 1: unknown key 'kernel.scael'"),
+        ("[1, 2]", "[1,024, 2]", "line 2: 1,024 would be two numbers"),
+        ("BLOCK >= cols", "BLOCK = cols", "line 7: constraint 'BLOCK = cols' is not an expression"),
+        ("cases:", "model: tinny\ncases:", "line 2: there is no model 'tinny'"),
+        ("cases:", "model.tp: 2\ncases:", "line 2: unknown key 'model.tp'. In a file, write model: {tp: ...}"),
+        ("cases:", "fresh: !!bool maybe\ncases:", "does not suit its !!tag"),
+        ("cases:", "---\ncases:", "line 2: this --- starts a second document"),
+        ("rows: [", "~: [", "line 2: '~' is null"),
         ("own.py", "gone.py", "there is no file"),
         (", num_warps: 4}", "}", "it lacks num_warps"),
         ("[4, 8]}", "!!python/name:os.system {}}", "line 2"),
@@ -181,7 +191,7 @@ def test_a_broken_file_is_named_with_its_cause(cli, own, old, new, named):
     assert str(own) in error
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_on_windows_reads_the_same(cli, own, encoding):
     expected = cli("run", own, "dry_run=true").stdout
     own.write_text("# notes\n\n" + EXPERIMENT.replace("[1, 2]", "['1', 02]"), encoding=encoding, newline="\r\n")

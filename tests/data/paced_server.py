@@ -55,8 +55,15 @@ class Connection(asyncio.Protocol):
         slowness = {"slow": 4, "eager": 0.2}.get(given.mode, 1)
         first_ms = given.first_ms * (20 if given.mode == "eager" else slowness)
         self.transport.write(HEAD)
-        if given.mode != "hang":
+        request["max_tokens"] = {"curt": 1, "brief": 3}.get(given.mode, request["max_tokens"])
+        if given.mode == "ping":
+            self.ping()
+        elif given.mode != "hang":
             self.send_at(asyncio.get_running_loop().time() + first_ms / 1e3, given.gap_ms * slowness / 1e3, 0, request)
+
+    def ping(self):
+        self.transport.write(b"8\r\n: ping\n\n\r\n")
+        asyncio.get_running_loop().call_later(0.05, self.ping)
 
     def send_at(self, moment, gap_s, sent, request):
         asyncio.get_running_loop().call_at(moment, self.send, moment, gap_s, sent, request)

@@ -70,6 +70,8 @@ def test_every_flag_is_in_the_engines_source(engine_source, engine):
         ("workload.shared_prefix=5000", "at most the input length"),
         ("workload.file=none.json", "cannot read"),
         ("engine.command='vllm serve'", "a list of words"),
+        ("engine.command=[vllm,'{prot}']", "Did you mean {port}"),
+        ("engine.command=[vllm,{port:null}]", "in quotes"),
         ("engine=none", "a workload needs a server"),
         ("kernel=matmul", "neither kernel="),
     ],
@@ -84,7 +86,8 @@ def test_bad_input(cli, word, message):
         (json.dumps({"metadata": {}, "samples": [{"input_ids": [1, 2], "output_len": 3}] * 3}), [[1, 2]] * 2),
         ('{"task_id": 0, "input_ids": [1, 2], "output_tokens": 3}\n\n' * 3, [[1, 2]] * 2),
         ('{"prompt": "a b", "output_len": "3"}', ["a b"]),
-        ("first\r\n\r\nsecond\r\nthird", ["first", "second"]),
+        ('// Ours.\n{"prompt": "a b", "max_tokens": 3}', ["a b"]),
+        ("# Ours.\nfirst\r\n\r\nsecond\r\nthird", ["first", "second"]),
     ],
 )
 def test_sample_files(text, prompts):
@@ -99,9 +102,18 @@ def test_sample_files(text, prompts):
         ('{"input_ids": [1]}\n{"input_ids": [1', "line 2: not valid JSON"),
         ('[{"output_len": 1}]', "sample 1: a sample needs"),
         ("", "no samples"),
+        ('{"prompt": "a"}\n{"prompt": "a", "prompt": "b"}', "line 2: the key 'prompt' appears twice"),
+        ('{"prompt": "a"}\n' + "[" * 10**5, "line 2: the JSON is nested too deeply"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_bad_sample_is_named(text, message):
     Path("samples").write_text(text)
     with pytest.raises(InputError, match=message):
         make_requests(replace(serving("vllm").workload, file="samples"), True, 0)
+
+
+def test_a_spreadsheet_of_samples():
+    Path("samples.csv").write_text('Prompt;output_len\n"a; b\nc";5\n;\nd;\n', encoding="utf-8-sig")
+    workload = serving("vllm", file="samples.csv", output_len=3).workload
+    assert make_requests(workload, True, 0) == [("a; b\nc", 5), ("d", 3)]

@@ -44,15 +44,21 @@ def test_the_quickstart_needs_no_gpu_and_no_download(cli, monkeypatch):
 
 def test_every_failure_is_a_trial_and_no_server_is_left(cli, tmp_path):
     deserved = {"slow": "ok", "refuse": "error", "memory": "out_of_resources", "mute": "timeout", "hang": "timeout"}
-    deserved |= {"drop": "error", "abort": "crashed", "daemon": "ok"}
-    words = (experiment(list(deserved)), QUIET, "timeout.start_s=1.5", "timeout.run_s=0.5", "workload.warmup=0")
-    cli("run", *words)
+    deserved |= {"drop": "error", "abort": "crashed", "daemon": "ok", "ping": "timeout", "curt": "error", "brief": "ok"}
+    words = (
+        experiment(list(deserved), strategy="grid"),
+        QUIET,
+        "timeout.start_s=1.5",
+        "timeout.run_s=0.5",
+        "workload.warmup=0",
+    )
+    assert "mode=brief gave 50% of the tokens" in cli("run", *words).stderr
     found = {trial["config"]["mode"]: trial for trial in trials("run")}
     assert {mode: trial["status"] for mode, trial in found.items()} == deserved
     assert "Its log ends: ValueError: no such back end" in found["refuse"]["error"]
     assert not [line for line in wait_for_no_process_in(tmp_path) if "supervisor" not in line]
     starts = sum(path.read_text().count("$ ") for path in Path("run/servers").glob("*/server.log"))
-    cli("run", *words)
+    assert "fresh=true" in cli("run", *words).stderr
     assert sum(path.read_text().count("$ ") for path in Path("run/servers").glob("*/server.log")) == starts
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kexp.core.point import Config, nest
 from kexp.core.serving import KnobRule, Serving
 
-PLACEHOLDER = re.compile(r"\{(port|model|options|python|value)\}")
+PLACEHOLDERS = ("port", "model", "options", "python")
 
 
 class Launch(NamedTuple):
@@ -44,7 +44,7 @@ def launch_for(serving: Serving, config: Config, port: int, options_file: Path) 
 
 
 def filled(text: str, known: Mapping[str, str]) -> str:
-    return PLACEHOLDER.sub(lambda found: known.get(found[1], found[0]), text)
+    return re.sub(r"\{(\w+)\}", lambda found: known.get(found[1], found[0]), text)
 
 
 def _words(rule: KnobRule, value: object) -> Iterable[str]:

@@ -51,7 +51,7 @@ class Load:
     extra: Mapping[str, Any]
     silence_s: float
     too_slow: str
-    """What to say when no stream has had a byte for `silence_s`."""
+    """What to say when no stream has had an event for `silence_s`."""
 
     async def send(
         self, requests: Sequence[Request], concurrency: int | None, rate: float | None, seed: int
@@ -111,8 +111,9 @@ class Load:
                     said = " ".join((await answer.text(errors="replace")).split())[:200]
                     raise Failure(Status.ERROR, f"the server answered {answer.status}: {said}")
                 async for data in answer.content.iter_any():
-                    self._heard = time.perf_counter()
-                    exchange.chunks.append((self._heard, data))
+                    exchange.chunks.append((now := time.perf_counter(), data))
+                    if not data.startswith(b":") or b"data:" in data:  # a keep-alive comment is no sign of work
+                        self._heard = now
         except aiohttp.ClientError as error:
             raise Failure(Status.ERROR, f"a request was dropped ({type(error).__name__}: {error})") from None
         self._in_flight -= 1

@@ -21,6 +21,7 @@ from kexp.hardware.detect import visible_gpus
 from kexp.hardware.lock import GpuLock
 
 SHOWN_PORT = 8000
+WHOLE = 0.9  # of the tokens asked for
 
 
 class Visit:
@@ -71,10 +72,20 @@ class Visit:
             where = spell(case) or "this load"
             warnings.warn(f"at {where}, the load generator was short of CPU, so latencies are overstated", stacklevel=1)
         metrics = summed_up(outcome, memory)
+        self._check_length(metrics["tokens"])
         self._report(
             {"case": case, "phase": phase, **metrics, "client_saturated": outcome.was_saturated, "memory": memory}
         )
         return metrics
+
+    def _check_length(self, produced: int) -> None:
+        """Replies that are cut short make every latency look good."""
+        asked = sum(request.output_len for request in self._requests)
+        if produced == len(self._requests) < asked:
+            raise Failure(Status.ERROR, "every reply ended at its first token")
+        if produced < WHOLE * asked:
+            said = f"{spell(self._config) or 'the server'} gave {produced / asked:.0%} of the tokens asked for"
+            warnings.warn(f"{said}, so its figures are not those of this workload", stacklevel=1)
 
     def _load(self, silence_s: float, too_slow: str) -> Load:
         known = {"model": self._serving.model or ""}

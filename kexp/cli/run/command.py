@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,8 @@ from kexp.cli.run.composer import Composer, swept_keys
 from kexp.cli.run.experiment import Origin
 from kexp.cli.run.files import COMMON, ExperimentFile, register
 from kexp.cli.run.jobs import Job, make_job, placed
-from kexp.cli.run.names import job_name, suite_name, sweep_name
-from kexp.cli.run.overrides import for_hydra, key_of, split_words, value_of, without_others_keys
+from kexp.cli.run.names import job_name, list_name, suite_name, sweep_name, told_apart
+from kexp.cli.run.overrides import for_hydra, is_path_key, key_of, split_words, value_of, without_others_keys
 from kexp.cli.run.settle import resolved, settle
 from kexp.cli.run.sweep import Sweep
 from kexp.cli.run.task import Named, run_job
@@ -52,10 +51,19 @@ def run_command(options: argparse.Namespace) -> int:
     if not options.multirun and (several := swept - {"experiment"}):
         raise InputError(f"{min(several)} has several values. Add -m to sweep them, or write a list as [a,b].")
     combinations = without_others_keys(combinations, groups)
-    jobs = _apart([_named_job(composer.compose(own), own, swept, words, groups) for own in combinations])
-    if options.multirun or words.is_suite:
-        names = [name for name, _ in jobs]
-        name = suite_name(words.folders[0], combinations[0], swept) if len(words.folders) == 1 else sweep_name(names)
+    is_sweep = options.multirun or words.is_suite
+    if not is_sweep and any(key_of(word) == "hydra/launcher" for word in words.overrides):
+        raise InputError("a launcher runs only sweeps, so this job would run here. Add -m.")
+    # A sweep that gains a second card keeps the folders of its first.
+    named = swept | ({"hardware"} if options.multirun and not words.is_suite else set())
+    jobs = [_named_job(_composed(composer, own, words), own, named, words, groups) for own in combinations]
+    names = told_apart([name for name, _ in jobs], [_paths(own, words) for own in combinations])
+    jobs = [Named(name, job) for name, (_, job) in zip(names, jobs, strict=True)]
+    if is_sweep:
+        if len(words.folders) == 1:
+            name = suite_name(words.folders[0], combinations[0], swept)
+        else:
+            name = list_name(names) if words.is_suite else sweep_name(names, swept)
         return Sweep(jobs, DEFAULT_FOLDER / name, groups, words.is_suite).run(composer, combinations[0])
     name, job = jobs[0]
     if isinstance(job, NotApplicableError):
@@ -91,9 +99,19 @@ def _with_common(paths: Sequence[Path], named: Path | None) -> dict[Path | None,
     return {path: named or commons.get(path.absolute().parent) for path in cases}
 
 
+def _composed(composer: Composer, overrides: list[str], words: Words) -> DictConfig:
+    file = _file_of(overrides, words)
+    with blaming(*([file.path, file.common] if file else []), overridden=set(map(key_of, overrides))):
+        return composer.compose(overrides)
+
+
+def _file_of(overrides: list[str], words: Words) -> ExperimentFile | None:
+    return next((words.files[value_of(word)] for word in overrides if key_of(word) == "experiment"), None)
+
+
 def _named_job(config: DictConfig, overrides: list[str], swept: set[str], words: Words, groups: Groups) -> Named:
     choices, keys = config.hydra.runtime.choices, set(map(key_of, overrides))
-    file = words.files.get(choices.experiment)
+    file = _file_of(overrides, words)
     path, declared = (file.path, file.keys) if file else (None, set[str]())
     kernel_file = None if "kernel.source" in keys else groups.options("kernel").get(choices.kernel)
     origin = Origin(
@@ -117,11 +135,7 @@ def _named_job(config: DictConfig, overrides: list[str], swept: set[str], words:
     return Named(job_name(resolved(config), path, own, swept), job)
 
 
-def _apart(jobs: Sequence[Named]) -> list[Named]:
-    """Two files of one name, in different folders, must not share a run folder."""
-    seen: Counter[str] = Counter()
-    renamed = []
-    for name, job in jobs:
-        seen[name] += 1
-        renamed.append(Named(name if seen[name] == 1 else f"{name}-{seen[name]}", job))
-    return renamed
+def _paths(overrides: list[str], words: Words) -> list[Path]:
+    """The files that a job's own words name."""
+    paths = [Path(value_of(word).strip("'\"")) for word in overrides if is_path_key(key_of(word))]
+    return [*paths, file.path] if (file := _file_of(overrides, words)) and file.path else paths

@@ -4,9 +4,11 @@
 behind it. That object is private, which is one reason why Hydra is pinned to 1.3.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -27,6 +29,8 @@ from kexp.cli.run.overrides import key_of
 from kexp.cli.run.own_groups import ROOT, OwnGroups
 from kexp.core.errors import InputError, suggest
 
+MAX_JOBS = 10_000
+
 
 class Composer:
     def __init__(self, groups: Groups) -> None:
@@ -42,6 +46,9 @@ class Composer:
         """Each job's own overrides."""
         with self._plain_errors():
             parsed = OverridesParser.create().parse_overrides(overrides)
+            sizes = (len(list(islice(one.sweep_iterator(), MAX_JOBS + 1))) for one in parsed if one.is_discrete_sweep())
+            if math.prod(sizes) > MAX_JOBS:
+                raise InputError(f"this sweep has more than the limit of {MAX_JOBS:,} jobs")
             return [list(job) for batch in BasicSweeper.split_arguments(parsed, None) for job in batch]
 
     def compose(self, overrides: list[str]) -> DictConfig:

@@ -19,6 +19,7 @@ from kexp.core.errors import KexpError
 from kexp.core.folder import locked
 from kexp.core.journal import Journal
 from kexp.core.roles import Bench
+from kexp.core.trial import Timer
 from kexp.hardware.watch import watching
 from kexp.results.folder import write_results
 from kexp.results.retimed import stale_entries
@@ -81,6 +82,7 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
             manifest = adopt(folder, new_manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
             with Journal(folder / layout.JOURNAL, bench.timer) as journal:
                 run = Run(folder, manifest, journal.trials)
+                _mention_old_failures(run)
                 strategy = make_strategy(plan.problem.for_strategies, experiment.seed)
                 rows, gaps = Runner(plan, bench, strategy, journal, deadline, progress).run()
     except (KexpError, KeyboardInterrupt) as error:
@@ -93,6 +95,13 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
     )
     manifest.write(folder / layout.MANIFEST)
     return replace(run, manifest=manifest), None
+
+
+def _mention_old_failures(run: Run) -> None:
+    """Where a server failed, or everything did, the cause may have been outside the config, and be mended by now."""
+    failed = sum(not trial.ok for trial in run.trials)
+    if failed and (run.manifest.timer is Timer.SERVING or failed == len(run.trials)):
+        warn(f"{failed} earlier trials failed, and are not made again. If their cause is mended, add fresh=true.")
 
 
 def _bench(job: Job, folder: Path, deadline: float) -> AbstractContextManager[Bench]:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from kexp.bench.replay import Recording
 from kexp.cli.groups import Groups
-from kexp.cli.run.kernel_block import check_applies, check_names, parse_kernel
+from kexp.cli.run.kernel_block import SHIPPED, check_applies, check_names, parse_kernel
 from kexp.cli.run.method import parse_method, reporting
 from kexp.cli.run.serving_block import check_serving, parse_serving, serving_space
 from kexp.cli.run.shapes import served
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, NotApplicableError, suggest
 from kexp.core.experiment import Experiment, Search
-from kexp.core.fields import Fields
+from kexp.core.fields import Fields, whole
 from kexp.core.point import Case, Point
 from kexp.core.problem import Problem
 from kexp.core.space import Space
@@ -54,6 +54,8 @@ def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -
         raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
     hardware = parse_hardware(root.get("hardware"))
     space, cases = parse_space(root.get("space")), _cases(root.section("cases"))
+    if kernel and kernel.source.startswith(SHIPPED):  # their numbers are sizes, and torch refuses 16.0 for one
+        cases = tuple(dict.fromkeys(Point({axis: whole(value) for axis, value in case.items()}) for case in cases))
     if serving:
         space = serving_space(space, serving.engine, model.tp if model else 1)
     elif root.get("objective"):

@@ -64,7 +64,7 @@ def register(path: Path | None, common: Path | None, number: int, groups: Groups
         try:
             _store(dict(content), option, groups)
         except OmegaConfBaseException as error:
-            raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+            raise InputError(": ".join(filter(None, [error.full_key, str(error).splitlines()[0]]))) from None
     return ExperimentFile(path, common, option, content)
 
 
@@ -100,7 +100,8 @@ def anchor_paths(content: dict[str, Any], path: Path) -> None:
             if name != "config" or beside.exists() or not is_hub_id(str(value)):
                 block[name] = str(beside).replace("${", "\\${")
     if isinstance(kernel := content.get("kernel"), dict) and "source" in kernel:
-        kernel.setdefault("name", path.stem.replace("${", "\\${"))
+        named_after = Path(str(kernel["source"])) if path.stem.lower() == COMMON else path
+        kernel.setdefault("name", named_after.stem.replace("${", "\\${"))
 
 
 def _is_path(key: str, value: object) -> bool:

@@ -125,7 +125,8 @@ def check_names(experiment: Experiment, kernel: Kernel, choices: Fields, undecla
         known = (set(names) & asked) | set(OWN_KEYS if group == "kernel" else ())
         for name in (name for name in names if name not in asked):
             # A user's file may carry a label that no function reads, unless it looks like a slip.
-            slip = len(name) > SHORT_NAME and near_miss(name, known | unmet)
+            is_miscased = name.swapcase() in unmet
+            slip = (len(name) > SHORT_NAME or is_miscased) and near_miss(name, known | unmet)
             if slip or f"{group}.{name}" in undeclared or kernel.source.startswith(SHIPPED):
                 advice = f"Did you mean '{slip}'?" if slip else suggest(name, known)
                 raise InputError(f"unknown key '{group}.{name}': nothing in {kernel.name} takes it. {advice}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ def job_name(composed: Mapping[str, Any], file: Path | None, overrides: Sequence
     """`fused_moe-mixtral_8x7b-tp4-random`, or for a file, its name and then what the command line changed."""
     keys = set(map(key_of, overrides))
     kernel, model = composed.get("kernel") or {}, composed.get("model") or {}
-    kernel_name = kernel.get("name") or Path(str(kernel.get("source", ""))).stem
+    source = Path(str(kernel.get("source", ""))).stem
+    kernel_name = source if "kernel.source" in keys else kernel.get("name") or source
     parts = [
         file.stem if file else "",
         kernel_name if not file or keys & {"kernel", "kernel.source"} else "",
@@ -48,11 +50,29 @@ def job_name(composed: Mapping[str, Any], file: Path | None, overrides: Sequence
     return _safe(parts)
 
 
-def sweep_name(job_names: Sequence[str]) -> str:
-    """What the jobs' names share, and a mark of the rest."""
+def told_apart(names: Sequence[str], paths: Sequence[Iterable[Path]]) -> list[str]:
+    """Jobs of one name, from files of one name, take those files' folders too. Their order then plays no part."""
+    counts, seen, unique = Counter(names), Counter[str](), []
+    for name, own in zip(names, paths, strict=True):
+        if counts[name] > 1:
+            rivals = [set(other) for other_name, other in zip(names, paths, strict=True) if other_name == name]
+            name = _safe([name, *sorted(_place(path) for path in set(own) - set.intersection(*rivals))])
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}-{seen[name]}")
+    return unique
+
+
+def sweep_name(job_names: Sequence[str], swept: Iterable[str]) -> str:
+    """What the jobs' names share, and what is swept. More values of those keys then extend the same sweep."""
     first, *others = (name.split("-") for name in job_names)
     common = [part for part in first if all(part in other for other in others)]
-    return _safe(["sweep", *common, _digest("/".join(sorted(job_names)))])
+    keys = sorted(key.rpartition(".")[2] for key in swept)
+    return _safe(["sweep", *common, *["by"] * bool(keys), *keys])
+
+
+def list_name(job_names: Sequence[str]) -> str:
+    """For a suite of loose files. Another list is another suite."""
+    return _safe(["suite", min(job_names), _digest("/".join(sorted(job_names)))])
 
 
 def suite_name(folder: Path, overrides: Sequence[str], swept: Collection[str]) -> str:
@@ -60,6 +80,10 @@ def suite_name(folder: Path, overrides: Sequence[str], swept: Collection[str]) -
     return job_name(
         {}, folder.resolve() / f"{folder.resolve().name}.yaml", [o for o in overrides if key_of(o) not in swept], ()
     )
+
+
+def _place(path: Path) -> str:
+    return f"{path.absolute().parent.name}_{_digest(str(path))}"
 
 
 def _part(key: str, value: str) -> str:

@@ -1,13 +1,15 @@
 """The `engine:`, `workload:` and `objective:` blocks of a serving experiment."""
 
+import re
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from kexp.bench.serving.launch import PLACEHOLDERS
 from kexp.bench.serving.requests import FIRST_ID, SALT, make_requests
 from kexp.core.constraints import Constraint
-from kexp.core.errors import InputError, NotApplicableError, suggest
+from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
 from kexp.core.experiment import Experiment
 from kexp.core.fields import Fields
 from kexp.core.point import Point, point
@@ -72,6 +74,12 @@ def _engine(fields: Fields) -> Engine:
                 "a workload needs a server. Add engine=transformers, vllm, sglang or trtllm, or a command."
             )
         raise fields.refuse("command", "a list of words, since no shell splits it")
+    for word in command:
+        if isinstance(word, dict | list):
+            raise InputError(f'engine.command has {word} for a word. Put a placeholder in quotes: "{{port}}".')
+        for name in re.findall(r"\{(\w+)\}", str(word)):
+            if name not in PLACEHOLDERS and (meant := near_miss(name, PLACEHOLDERS)):
+                raise InputError(f"engine.command has the unknown placeholder {{{name}}}. Did you mean {{{meant}}}?")
     if not (ready := fields.text("ready") or "/health").startswith("/"):
         raise fields.refuse("ready", "a path, such as /health")
     knobs = fields.section("knobs")

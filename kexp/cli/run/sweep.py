@@ -13,12 +13,14 @@ from kexp.cli.run.launching import launch
 from kexp.cli.run.task import Named, Outcome, Task
 from kexp.core import layout
 from kexp.core.errors import KexpError
-from kexp.core.folder import locked, runs_under, set_aside
+from kexp.core.folder import CONTENTS, locked, runs_under, set_aside
 from kexp.results.folder import write_suite, write_sweep
 from kexp.results.run import Run
 from kexp.results.store import Store
 from kexp.results.suite import Suite
 from kexp.results.tracker import tracker_for
+
+OWN_FILES = (layout.SUMMARY, layout.RESULTS)
 
 
 class Sweep:
@@ -31,7 +33,9 @@ class Sweep:
         """`overrides` are those of any one job, for what they say of the launcher."""
         if all(job.dry_run for job in self._real):
             return max(self._task.run(number).status for number in range(len(self._task.jobs)))
+        is_new = not (self._parent / layout.LOCK).exists()
         with locked(self._parent):
+            self._make_room(is_new)
             if self._is_suite:
                 self._start_anew_if_finished()
             outcomes = dict(
@@ -41,9 +45,15 @@ class Sweep:
         print(f"The runs are in {self._parent}")
         return max(outcome.status for outcome in outcomes.values())
 
+    def _make_room(self, is_new: bool) -> None:
+        """For the summary and the results, where those of a single run lie, or files of the user's."""
+        held = CONTENTS if (self._parent / layout.MANIFEST).exists() else OWN_FILES if is_new else ()
+        if not (self._parent / layout.SUITE).exists() and (sibling := set_aside(self._parent, held)):
+            print(f"What was in the way in {self._parent} has moved to {sibling}", file=sys.stderr)
+
     def _start_anew_if_finished(self) -> None:
         if (self._parent / layout.SUITE).exists():
-            sibling = set_aside(self._parent, (*Suite.read(self._parent).jobs, layout.SUITE))
+            sibling = set_aside(self._parent, (*OWN_FILES, layout.SUITE, *Suite.read(self._parent).jobs))
             print(f"The suite's last results have moved to {sibling}", file=sys.stderr)
         if any(job.tracking for job in self._real):
             tracker_for(Store.from_environment())  # it starts while the jobs run
