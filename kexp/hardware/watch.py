@@ -32,7 +32,7 @@ class Watch:
 
 
 @contextmanager
-def watching(uuid: str | None) -> Iterator[Watch]:
+def watching(uuid: str | None, is_one_process: bool = True) -> Iterator[Watch]:
     """Processes are counted, not named: in a container, NVML's process numbers are the host's."""
     watch, done = Watch(), Event()
 
@@ -40,8 +40,8 @@ def watching(uuid: str | None) -> Iterator[Watch]:
         with nvml_session() as nvml, suppress(Exception):  # no driver, or one that does not say
             card = nvml.nvmlDeviceGetHandleByUUID(uuid)
             while not done.wait(EVERY_S):
-                processes = nvml.nvmlDeviceGetComputeRunningProcesses(card)
-                watch.record(len(processes), nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+                processes = len(nvml.nvmlDeviceGetComputeRunningProcesses(card)) if is_one_process else 1
+                watch.record(processes, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
 
     thread = Thread(target=look if uuid else None, daemon=True)
     thread.start()

@@ -70,12 +70,11 @@ def _measure(job: Job, folder: Path, started: float) -> tuple[Run, BaseException
     experiment, run = job.experiment, None
     seconds = (experiment.search.max_seconds or math.inf) / (2 if job.is_followed else 1)
     deadline = started + seconds - min(CLOSING_S[job.tracking], seconds / 4)
-    card = None if experiment.serving else experiment.hardware.uuid  # a server may well be several processes
     try:
         with (
             _bench(job, folder, deadline) as bench,
             showing_progress(folder.name, deadline) as progress,
-            watching(card) as watch,
+            watching(experiment.hardware.uuid, is_one_process=not experiment.serving) as watch,
         ):
             make_strategy = strategy_maker(experiment.search)  # its imports overlap the bench's
             plan = Plan(experiment, bench, job.in_use, job.seed_table, job.retimed)
