@@ -59,7 +59,7 @@ class Recording:
         try:
             layout = _Layout(_header(next(reader, [])), delimiter)
             for cells in reader:
-                if any(cells) and "".join(cells).strip():
+                if "".join(cells).strip():
                     self._add(layout, cells)
             layout.check_dots()
         except (ValueError, csv.Error) as error:

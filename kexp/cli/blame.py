@@ -31,11 +31,12 @@ def blaming(*files: Path | None, groups: Mapping[Path, str] = {}, overridden: Co
 
 
 def _place(message: str, prefixes: Mapping[Path, str], overridden: Collection[str]) -> str | None:
-    roots = {file: yaml.compose(read_text(file), yaml.BaseLoader) for file in prefixes}
+    texts = {file: read_text(file) for file in prefixes}
+    roots = {file: yaml.compose(text, yaml.BaseLoader) for file, text in texts.items()}
     if quoted := re.match(r"constraint '(.+?)' ", message):
-        for file in prefixes:
-            if (place := read_text(file).find(quoted[1])) >= 0:
-                return f"{file}, line {len(read_text(file)[: place + 1].splitlines())}"
+        for file, text in texts.items():
+            if (place := text.find(quoted[1])) >= 0:
+                return f"{file}, line {len(text[: place + 1].splitlines())}"
     for word in WORD.findall(message.split(". ")[0]):  # later sentences give advice, and name other keys
         key = word.rstrip(".")
         if key in overridden:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,11 @@ class Groups:
 
     def hardware(self) -> list[Hardware]:
         """The built-in names come first, so that a variant of a card does not stand for the card."""
+        return list(self._cards)
+
+    @cached_property
+    def _cards(self) -> list[Hardware]:
+        """Read once, since every job of a sweep asks twice."""
         cards = []
         for name, path in self.options("hardware").items():
             with blaming(groups={path: "hardware"}):

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
 
 def load_model(source: str, groups: Groups, **sharding: Any) -> Model:
     if re.fullmatch(r"[\w-]+", source) and not Path(source).exists():
-        named = {name: path for name, path in groups.options("model").items() if name != "none"}
+        named = set(groups.options("model")) - {"none"}
         if source not in named:
             raise InputError(f"there is no file, folder or model '{source}'. {suggest(source, named)}")
         block = groups.content("model", source)

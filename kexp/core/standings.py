@@ -24,6 +24,11 @@ class Standing:
         if trial.verdict:
             self.decided = trial
 
+    @property
+    def latest(self) -> dict[Config, Trial]:
+        """Each config's trial in a race, or else in the search."""
+        return self.searched | self.raced
+
     def has_failed(self, config: Config) -> bool:
         """One failure is enough: a config that is right only sometimes is wrong."""
         return any(config in trials and not trials[config].is_valid for trials in (self.searched, self.raced))

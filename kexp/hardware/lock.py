@@ -3,9 +3,8 @@
 import asyncio
 import fcntl
 import os
-import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 FOLDER = Path("/tmp")  # not TMPDIR, which a scheduler may give each job its own of
@@ -21,41 +20,21 @@ class GpuLock:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        with self._opened() as file:
-            for _ in _waits(file):
-                await asyncio.sleep(POLL_S)
-            yield
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._opened() as file:
-            for _ in _waits(file):
-                time.sleep(POLL_S)
-            yield
-
-    @contextmanager
-    def _opened(self) -> Iterator[int | None]:
         if not self._path:
-            yield None
+            yield
             return
         with suppress(FileExistsError):  # in a shared folder, Linux refuses O_CREAT on another user's file
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL))
             self._path.chmod(0o666)
         file = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
         try:
-            yield file
+            for byte in (DOOR, CARD):
+                while not _take(file, byte):
+                    await asyncio.sleep(POLL_S)
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, DOOR)
+            yield
         finally:
             os.close(file)
-
-
-def _waits(file: int | None) -> Iterator[None]:
-    """Yields for as long as the card is another's."""
-    if file is None:
-        return
-    for byte in (DOOR, CARD):
-        while not _take(file, byte):
-            yield
-    fcntl.lockf(file, fcntl.LOCK_UN, 1, DOOR)
 
 
 def _take(file: int, byte: int) -> bool:

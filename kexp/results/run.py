@@ -136,6 +136,10 @@ class Run:
         gains = [result.gain.ratio for result in self.results if result.gain and not result.row.added]
         return geometric_mean(gains) if gains else None
 
+    def values_of(self, config: Config) -> str:
+        """`16/64/128`, in the order of the knobs."""
+        return "/".join(str(config.get(knob, "-")) for knob in self.manifest.knobs)
+
     def table_json(self) -> dict[str, Any]:
         manifest = self.manifest
         state: dict[str, Any] = {"timer": manifest.timer, "created": manifest.created, "finished": manifest.finished}

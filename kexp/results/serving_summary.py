@@ -36,7 +36,7 @@ def command_of(run: Run, config: Config) -> str | None:
 
 def latest_trials(run: Run) -> list[Trial]:
     """Each config at each load, best first, by the finals where it was in them."""
-    by_case = [(run.standings[row.case].searched | run.standings[row.case].raced).values() for row in run.manifest.rows]
+    by_case = [run.standings[row.case].latest.values() for row in run.manifest.rows]
     return [t for trials in by_case for t in sorted(trials, key=lambda t: (not t.is_valid, t.time_us or math.inf))]
 
 
@@ -46,7 +46,7 @@ def _all_configs(run: Run) -> str:
         figures = [f"{trial.metrics[name]:,.1f}" if trial.metrics else "" for name in metrics]
         verdict = f"breaks {'; '.join(trial.unmet)}" if trial.unmet else str(trial.status)
         rows.append(
-            [*map(str, trial.case.values()), _values(run, trial.config), config_id(trial.config), *figures, verdict]
+            [*map(str, trial.case.values()), run.values_of(trial.config), config_id(trial.config), *figures, verdict]
         )
     return markdown([*run.manifest.axes, "config", "server", *metrics, "status"], rows) if rows else ""
 
@@ -56,9 +56,5 @@ def _highest_rates(run: Run) -> str:
     for trial in latest_trials(run):
         highest[trial.config] = max(highest.get(trial.config, 0), trial.case["rate"] if trial.is_valid else 0)
     ranked = sorted(highest.items(), key=lambda item: -item[1])
-    rows = [[_values(run, config), f"{rate:g}" if rate else "none"] for config, rate in ranked]
+    rows = [[run.values_of(config), f"{rate:g}" if rate else "none"] for config, rate in ranked]
     return markdown(["config", "highest rate within the limits (requests/s)"], rows) if rows else ""
-
-
-def _values(run: Run, config: Config) -> str:
-    return "/".join(str(config.get(knob, "-")) for knob in run.manifest.knobs)

@@ -80,7 +80,7 @@ def _outcomes(
     standing, winner, timer = run.standings[row.case], result and result.winner.config, str(run.manifest.timer)
     baseline_us = result and (result.winner.baseline_us or result.incumbent_us)
     baseline = ["baseline()" if result and result.winner.baseline_us else "incumbent", cell(baseline_us)]
-    trials = (standing.searched | standing.raced).values()
+    trials = standing.latest.values()
     for trial in sorted(trials, key=lambda trial: (trial.config != winner, trial.time_us or math.inf)):
         time_us, error = trial.time_us, f"breaks {'; '.join(trial.unmet)}" if trial.unmet else trial.error
         against = [*baseline, round(baseline_us / time_us, 4)] if baseline_us and time_us else [None] * 3

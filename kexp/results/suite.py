@@ -79,10 +79,11 @@ def suite_table(runs: Sequence[Run]) -> str:
 
 def summarise_suite(suite: Suite, runs: Sequence[Run]) -> str:
     devices = dict.fromkeys(f"- **{run.label}.**" if run.label else f"- {run.provenance['device']}" for run in runs)
-    notes = [f"- {escape(row['source'])}: {escape(row['error'])}" for row in records(runs) if "error" in row]
+    rows = records(runs)
+    notes = [f"- {escape(row['source'])}: {escape(row['error'])}" for row in rows if "error" in row]
     notes += [f"- {escape(name)}: {escape(reason)}" for name, reason in suite.jobs.items() if reason]
     notes += [f"- {escape(run.name)}: **{what}.**" for run in runs for what in run.manifest.disturbances]
-    if speedups := [row["speedup"] for row in records(runs) if row.get("speedup")]:
+    if speedups := [row["speedup"] for row in rows if row.get("speedup")]:
         notes.insert(
             0, f"- Over the baseline: {geometric_mean(speedups):.3g}x (geometric mean); at worst {min(speedups):.3g}x."
         )

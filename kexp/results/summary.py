@@ -67,7 +67,7 @@ def _winners(run: Run) -> str:
     if run.manifest.timer is Timer.SERVING:
         figures = {name: [result.figures()[name] for result in run.results] for name in shown_metrics(run)}
     columns = {
-        "best config": [_config(run, result) for result in run.results],
+        "best config": [run.values_of(result.winner.config) for result in run.results],
         **{title: [f"{value:,.1f}" for value in values] for title, values in figures.items()},
         "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
         "over baseline": [_over_baseline(result) for result in run.results],
@@ -81,10 +81,6 @@ def _winners(run: Run) -> str:
             case[-1] = f"+{case[-1]}"
     rows = [[*case, *cells] for case, cells in zip(cases, zip(*columns.values(), strict=True), strict=True)]
     return markdown([*axes, *columns], rows)
-
-
-def _config(run: Run, result: Result) -> str:
-    return "/".join(str(result.winner.config.get(knob, "-")) for knob in run.manifest.knobs)
 
 
 def _gain(result: Result) -> str:

@@ -164,7 +164,7 @@ class Records:
         first = 0
         for row in run.manifest.rows:
             standing = run.standings[row.case]
-            own, first = trials.iloc[first : (end := first + len(standing.raced | standing.searched))], end
+            own, first = trials.iloc[first : (end := first + len(standing.latest))], end
             child = self._create_run(f"{spell(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent, **TABLE_TAG})
             result = results.get(row.case)
             params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}

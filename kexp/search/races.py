@@ -59,9 +59,7 @@ class Races:
         """Its incumbent takes part only if it is compiled already, like every other rival."""
         row = self.plan.row(gap.middle, self.bench.survey(gap.middle))
         base_of = self.plan.problem.base_of
-        compiled = {
-            base_of(config) for case in gap for config in self.standings[case].searched | self.standings[case].raced
-        }
+        compiled = {base_of(config) for case in gap for config in self.standings[case].latest}
         is_compiled = row.incumbent is not None and base_of(row.incumbent) in compiled
         return row._replace(added=True, incumbent=row.incumbent if is_compiled else None)
 

@@ -27,6 +27,11 @@ def name_for(engine: str, values: Mapping[str, Any], device: str) -> MoeName:
     return MoeName(values["E"], values["N"], device_word(device, engine), word, blocks and (blocks[0], blocks[1]))
 
 
+def nearest_entry(entries: Sequence[tuple[int, Mapping[str, Any]]], M: int) -> Mapping[str, Any]:
+    """A tie goes to the first in the file."""
+    return min(entries, key=lambda entry: abs(entry[0] - M))[1]
+
+
 def tma_by_default(engine: str, down: bool) -> bool:
     return engine == "vllm" and not down
 

@@ -13,14 +13,17 @@ from helpers import environment
 from kexp.hardware import watch
 
 TAKES_TURNS = """
-import pathlib, sys, time
+import asyncio, pathlib, sys, time
 from kexp.hardware import lock
 lock.FOLDER = pathlib.Path()
 name, card, seconds = sys.argv[1:]
 print(flush=True), input()
-for _ in range(20):
-    with lock.GpuLock(card).held(), open("turns", "a", buffering=1) as turns:
-        print(name, file=turns), time.sleep(float(seconds)), print(name, file=turns)
+async def main():
+    for _ in range(20):
+        async with lock.GpuLock(card).turn():
+            with open("turns", "a", buffering=1) as turns:
+                print(name, file=turns), time.sleep(float(seconds)), print(name, file=turns)
+asyncio.run(main())
 """
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from kexp.cli.main import note_once
 from kexp.core.fields import Fields
+from kexp.core.point import stated
 from kexp.kernels.graph_settings import OPTIONS, REQUIRED
 
 TIMING = {"num_warmup_rounds": "warmup_rounds", "num_sample_rounds": "rounds", "clock": "clock_mhz"}
@@ -20,7 +21,7 @@ def translated(content: dict[str, Any]) -> dict[str, Any]:
     timing = {name: file.get(key) for key, name in TIMING.items()} | {"repeats": options.get("num_repeats")}
     if file.get("calc_samples_mean") is not None:
         timing["average"] = "mean" if file.flag("calc_samples_mean") else "none"
-    if timing := {name: value for name, value in timing.items() if value is not None}:
+    if timing := stated(timing):
         own["timing"] = timing | file.section("timing").values
     for operator in (key for key in content if key in REQUIRED):
         if "kernel" in own:

@@ -61,11 +61,11 @@ def second_gemm(job: Job, main: Run) -> Job:
     experiment, kernel = job.experiment, job.experiment.kernel
     assert kernel is not None
     winners = tuple((row.key["M"], config) for row, config in main.entries.items())
-    in_use = dict(kernel.given.get("down_table", ()))
+    in_use = kernel.given.get("down_table", ())
 
     def incumbent(M: int, first: Config) -> Config:
         if in_use:
-            return Point(first | in_use[min(in_use, key=lambda key: abs(key - M))], **{ROW_TILE: first[ROW_TILE]})
+            return Point({**first, **engines.nearest_entry(in_use, M), ROW_TILE: first[ROW_TILE]})
         return Point(first, USE_TMA=first[engines.TMA] and kernel.engine == "sglang")
 
     space = experiment.space

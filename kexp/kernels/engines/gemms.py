@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kexp.kernels.common import cdiv
 from kexp.kernels.engines.layer import Layer
+from kexp.tables.engines import nearest_entry
 
 Config = Mapping[str, Any]
 Entries = Sequence[tuple[int, Config]]
@@ -73,11 +74,7 @@ def make_gemms(layer: Layer, groups: Groups, first: Config, second: Config, in_s
 
 def both_configs(M: int, tried: Config, main: Entries | None, down: Entries | None) -> tuple[Config, Config | None]:
     """The entries of the main table and of `_down`. The config being tried stands for the table that is not given."""
-
-    def nearest(entries: Entries) -> Config:
-        return min(entries, key=lambda entry: abs(entry[0] - M))[1]
-
-    return (nearest(main), tried) if main else (tried, nearest(down) if down else None)
+    return (nearest_entry(main, M), tried) if main else (tried, nearest_entry(down, M) if down else None)
 
 
 def comparable(result: tuple[Tensor, Tensor], gemms: Gemms) -> tuple[Tensor, ...]:
