@@ -1,5 +1,7 @@
 """The speed-up over torch of finished runs, such as `grouped_gemm`'s or the graph suite's, from their finals.
 
+Keys that a run added between its cases are left out, so that every run of a kernel is averaged over the same cases.
+
 python benchmarks/against_torch.py RUN ...
 """
 
@@ -25,7 +27,7 @@ def main(paths: list[Path]) -> None:
     for run in map(Run.read, find_runs(paths)):
         assert not run.unsolved, f"{run.folder} lacks a case"
         print(f"{run.name}: {run.label or run.provenance['device']}, tuned in {run.manifest.wall_s} s")
-        for result in run.results:
+        for result in (result for result in run.results if not result.row.added):
             own, torch_us, share = result.winner.time, result.winner.baseline_us, result.ceiling_share or 0
             speedups[kind(run)].append(torch_us / own)
             figures = [f"{own:,.1f}", f"{torch_us:,.1f}", f"{torch_us / own:.2f}x", f"{share:.0%}"]
