@@ -21,14 +21,17 @@ def _tile(
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     """Each element's own place, the place and the row that its index names, and which elements exist."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if DENSE:
+        # A dense index hides which way the places run, and Triton would lay a 2-D tile's threads down the rows.
+        # In a flat one, neighbouring threads reach neighbouring words wherever a row's indices agree, as an edge's do.
+        down, across = tl.arange(0, ROWS * COLUMNS) // COLUMNS, tl.arange(0, ROWS * COLUMNS) % COLUMNS
+    else:
+        down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, column = tl.program_id(0) * ROWS + down, tl.program_id(1) * COLUMNS + across
     real = (row < rows) & (column < INNER)
     own = row.to(tl.int64) * INNER + column
     if DENSE:
-        # Hiding the alignment gives each thread one column in place of four. Neighbouring threads then reach
-        # neighbouring words wherever a row's indices agree, as an edge's do.
-        own = tl.multiple_of(own, (1, 1))
+        own = tl.multiple_of(own, 1)  # with the alignment hidden, each thread has one column in place of four
         named = tl.load(index + own, real, other=0, eviction_policy="evict_first")
     else:
         named = tl.load(index + row % picks, row < rows, other=0)
