@@ -55,7 +55,6 @@ PROBE = Tactic(broad, optimism=None, reach=1)  # tries the steps that a model wr
 RIVAL = Tactic(broad, optimism=None)  # steps on from a config that did better than the model can explain
 EARLY_TURNS, TURNS = (REFINE, EXPLORE, EXPLORE, PROBE), (REFINE, EXPLORE, RIVAL, PROBE)
 EARLY = 40  # until this many configs, the model explains too little for a surprise to mean much
-NEAR_TIE = 0.97
 
 
 class Guided:
@@ -128,9 +127,15 @@ class Guided:
         return np.where(self._pool.allowed[candidates], worth, 0)
 
     def _beside_surprises(self, told: Rows, speeds: Floats, candidates: Rows) -> Floats:
-        """For each candidate and case, the greatest surprise among the near ties that are one step from it."""
+        """For each candidate and case, the greatest surprise one step from it, weighted by how fast that config is.
+
+        Speed counts against the case's typical config, which sends the search to cases where few configs do well: it
+        is in such rough ground that a second basin hides.
+        """
+        known = np.nan_to_num(speeds)
+        typical = np.ma.median(np.ma.masked_equal(known, 0), axis=0).filled(1)
         surprises = self._models[broad].surprises(self._pool.features[told], broad(speeds))
-        surprises = np.maximum(surprises, 0) * (np.nan_to_num(speeds) >= NEAR_TIE)
+        surprises = np.maximum(surprises, 0) * sharp(known / typical)
         beside, greatest = self._within(1, candidates, told), np.zeros((len(candidates), speeds.shape[1]))
         for row in np.flatnonzero(surprises.any(axis=1)):
             greatest[beside[:, row]] = np.maximum(greatest[beside[:, row]], surprises[row])
