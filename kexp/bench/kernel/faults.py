@@ -55,6 +55,8 @@ def classify(error: BaseException, stage: Stage) -> Fault | KexpError:
         return InputError(f"the kernel's own code raised, outside any config:\n\n{own_traceback(error)}")
     if isinstance(error, OutOfResources) or any(sign in text for sign in OUT_OF_REGISTERS):
         return Fault(Status.OUT_OF_RESOURCES, reason)
+    if isinstance(error, InterpreterError) and "only 0-dimensional arrays" in text:
+        reason += " (Triton 3.6's interpreter needs NumPy below 2.4)"
     if stage is Stage.COMPILE or isinstance(error, CompilationError | InterpreterError):
         return Fault(Status.COMPILE_ERROR, reason)
     return Fault(Status.ERROR, reason)
