@@ -21,7 +21,9 @@ CASE = Point(n=16)
 
 def attempt(bench: KernelBench, mode: str) -> Status:
     bench.submit(Point(mode=mode), [CASE])
-    return bench.collect(None)[0].status
+    while not (trials := bench.collect(None)):
+        pass
+    return trials[0].status
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from kexp.bench.kernel.pace import Pace
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment, Hardware
 from kexp.core.point import Case, Config
@@ -41,7 +42,7 @@ class KernelBench:
         # Where cores are plenty the worker gets one to itself: everything waits for it.
         compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores() - (usable_cores() > 4)
         self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
-        self.capacity = compilers + 3  # one being timed, and two ready for their turn
+        self._pace = Pace(compilers)
         self._supervisor = start_supervisor(experiment.hardware)
         self._sender = ThreadPoolExecutor(1)
         self._send(experiment, compilers, log.absolute())
@@ -55,6 +56,10 @@ class KernelBench:
         else:  # its state is unknown, so the next job gets a new one
             self._supervisor.stop()
         self._sender.shutdown(cancel_futures=True)
+
+    @property
+    def capacity(self) -> int:
+        return self._pace.capacity
 
     @property
     def provenance(self) -> Mapping[str, str | None]:
@@ -117,6 +122,8 @@ class KernelBench:
             raise KexpError("the process that runs the kernels has died. The same command goes on.") from None
         if kind == "error":
             raise value
+        if kind == "spent":
+            self._pace.note(value)
         if kind == "warning":
             warnings.warn(value, stacklevel=1)
         return kind, value

@@ -12,6 +12,7 @@ from typing import Any
 from kexp.bench.kernel.child import Child
 from kexp.bench.kernel.compiler import Build
 from kexp.bench.kernel.faults import Fault, Stage
+from kexp.bench.kernel.pace import Spent
 from kexp.bench.kernel.pool import CompilePool
 from kexp.bench.kernel.station import Station
 from kexp.core.errors import KexpError
@@ -54,7 +55,8 @@ class Scheduler:
         except Fault as fault:
             raise _setup_failed(fault) from None
 
-    async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> None:
+    async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> Spent:
+        submitted = time.monotonic()
         needs, has_died = await self._discover(config, cases)
         builds = {case: [self.pool.compile(build) for build in needs.get(case, ())] for case in cases}
         await self._prepare_while_idle(cases)
@@ -62,8 +64,11 @@ class Scheduler:
         for case, fault in faults.items():
             if fault:
                 emit(_blame(fault, config, case))
+        compiled = time.monotonic()
         async with self._one_config:
+            started = time.monotonic()
             await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
+        return Spent(compiled - submitted, time.monotonic() - started)
 
     async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         if phase is Phase.PROBE:  # a new size may need new kernels, which the worker would compile one by one

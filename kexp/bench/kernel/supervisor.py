@@ -82,7 +82,7 @@ class _Job:
             await readable(self._connection)
             match self._connection.recv():
                 case "submit", config, cases:
-                    self._spawn(scheduler.try_config(config, cases, lambda trial: self._send("trial", trial)))
+                    self._spawn(self._reply(scheduler.try_config(config, cases, partial(self._send, "trial")), "spent"))
                 case "race", *arguments:
                     self._spawn(self._reply(scheduler.race(*arguments)))
                 case "ask", *arguments:
@@ -103,8 +103,8 @@ class _Job:
                     scheduler.close()
                     return None
 
-    async def _reply(self, work: Coroutine[Any, Any, object]) -> None:
-        self._send("reply", await work)
+    async def _reply(self, work: Coroutine[Any, Any, object], kind: str = "reply") -> None:
+        self._send(kind, await work)
 
     async def _cancel(self) -> None:
         for task in self._tasks:

@@ -1,0 +1,30 @@
+"""How many configs should be under way at once: enough to keep the GPU busy, and no more.
+
+One that queues for the timer was chosen without the results of all those ahead of it, which costs the search quality.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+IN_HAND = 3  # one being timed, and two ready for their turn
+RECENT = 16  # the first configs also wait for start-up, so old ones must drop out
+
+
+class Spent(NamedTuple):
+    compiling_s: float
+    timing_s: float
+
+
+class Pace:
+    def __init__(self, compilers: int) -> None:
+        self._compilers = compilers
+        self._recent: deque[Spent] = deque(maxlen=RECENT)
+        self.capacity = compilers + IN_HAND
+
+    def note(self, spent: Spent) -> None:
+        """By Little's law, as many must be compiling as the GPU times while one compiles."""
+        self._recent.append(spent)
+        compiling_s, timing_s = map(sum, zip(*self._recent, strict=True))
+        needed = math.ceil(compiling_s / timing_s) if timing_s else self._compilers
+        self.capacity = min(self._compilers, needed) + IN_HAND
