@@ -136,7 +136,8 @@ def _pareto(run: Run, _: pd.DataFrame) -> Figure | None:
     colours = {config: f"C{n % 10}" for n, config in enumerate(dict.fromkeys(trial.config for *_, trial in points))}
     for x, y, trial in points:
         panel.plot(x, y, "o" if trial.is_valid else "x", c=colours[trial.config])
-        panel.annotate(spell(trial.case), (x, y), (4, 4), textcoords="offset points", fontsize="xx-small")
+        if len(run.manifest.rows) > 1:
+            panel.annotate(spell(trial.case), (x, y), (4, 4), textcoords="offset points", fontsize="xx-small")
     front = sorted((x, y) for x, y, _ in points if not any(a <= x and b > y for a, b, _ in points))
     panel.step(*zip(*front, strict=True), where="post", c="gray", zorder=0)
     names = ["/".join(map(str, config.values())) for config in colours]
