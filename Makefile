@@ -19,8 +19,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The tests start kexp a hundred times, and under PYTHONDONTWRITEBYTECODE each start would compile it anew.
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/python -m compileall -q kexp
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # torch and Triton are locked as a pair, to the Triton that this torch release pins.
 lock: install

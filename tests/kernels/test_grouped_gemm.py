@@ -101,7 +101,7 @@ def test_gradients_match_torchs(device, permutation):
 
 
 def test_tuned_tables_drive_all_three_products(cli, monkeypatch):
-    cli(*JOB, "-m", "kernel.mode=forward,backward", "out=runs")
+    cli(*JOB, "-m", "kernel.mode=forward,backward", "strategy=random", "timing.rounds=2", "out=runs")
     folders = sorted(Path("runs").glob("*mode_*"))
     entries = {
         (e["case"]["product"], e["case"]["gemm"]): e["config"] for folder in folders for e in table(folder)["entries"]
