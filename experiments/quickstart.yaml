@@ -7,5 +7,5 @@ budget: {configs: 32}
 without_gpu:
   kernel: {name: fused_moe, draws: 1}
   model: tiny
-  cases: {M: [1, 8, 32]}
-  budget: {configs: 6}
+  cases: {M: [1, 8]}
+  budget: {configs: 4}

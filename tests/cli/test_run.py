@@ -41,7 +41,7 @@ def own():
 def test_the_quickstart_falls_back_to_the_interpreter_and_says_so_everywhere():
     done = kexp("run", "experiment=quickstart", CUDA_VISIBLE_DEVICES="")
     run = Path("outputs/quickstart")
-    assert [entry["case"]["M"] for entry in table(run)["entries"]] == [1, 8, 32]
+    assert [entry["case"]["M"] for entry in table(run)["entries"]] == [1, 8]
     assert {trial["status"] for trial in trials(run)} == {"ok"}
     texts = [(run / name).read_text() for name in ("table.json", "summary.md", "results.csv", "trials.jsonl")]
     assert all("interpreter" in text for text in (done.stdout, *texts))
