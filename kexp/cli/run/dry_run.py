@@ -9,7 +9,8 @@ from kexp.cli.run.jobs import Job
 from kexp.core.point import Case, Config, spell, stated
 from kexp.core.problem import Problem
 
-SAMPLE = 20_000
+COUNTED = 20_000  # in a larger space, a sample tells enough
+SAMPLE = 4_000
 CASES_SHOWN = 40
 
 
@@ -37,11 +38,11 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
 
 def _pruning(problem: Problem) -> Iterator[str]:
     size, rng = problem.space.size, random.Random(0)
-    indices = range(size) if size <= SAMPLE else [rng.randrange(size) for _ in range(SAMPLE)]
+    indices = range(size) if size <= COUNTED else [rng.randrange(size) for _ in range(SAMPLE)]
     causes = Counter(_removed_by(problem, problem.space.at(index)) for index in indices)
 
     def count(cause: str | None) -> str:
-        return f"{causes[cause]:,}" if size <= SAMPLE else f"about {causes[cause] / SAMPLE * size:.3g}"
+        return f"{causes[cause]:,}" if size <= COUNTED else f"about {causes[cause] / SAMPLE * size:.2g}"
 
     for constraint in problem.conditions:
         yield f"Pruned: {count(constraint.text)} by {constraint.text}"
