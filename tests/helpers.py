@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -78,6 +79,12 @@ def python(code, **env):
 def write_yaml(path, **content):
     Path(path).write_text(yaml.safe_dump(content, sort_keys=False))
     return path
+
+
+def write_kernel(code):
+    """As own.py, beside the `steady` that it may import."""
+    shutil.copy(DATA / "steady.py", ".")
+    Path("own.py").write_text(code)
 
 
 def write_json(path, **content):

@@ -4,7 +4,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from helpers import ON_CPU, STATUSES, faulty_experiment, table, trials, write_yaml
+from helpers import ON_CPU, STATUSES, faulty_experiment, table, trials, write_kernel, write_yaml
 
 PLAIN = """
 import os, time, torch
@@ -16,7 +16,7 @@ def run(x, k): return x + 1
 
 def experiment(code, ks=(1, 2), sizes=(4,)):
     """Later definitions replace the plain ones."""
-    Path("own.py").write_text(PLAIN + dedent(code))
+    write_kernel(PLAIN + dedent(code))
     strategy = {"name": "list", "configs": [{"k": k} for k in ks]}
     space = {"knobs": {"k": list(ks)}}
     write_yaml("own.yaml", kernel={"source": "own.py"}, cases={"n": list(sizes)}, space=space, strategy=strategy)
@@ -83,14 +83,16 @@ def test_every_call_gets_the_inputs_as_they_were_built(cli):
 
 def test_a_config_that_goes_wrong_in_the_finals_does_not_win(cli):
     code = """
+    from steady import pause
     later = []
     def run(x, k):
         if k == 2:
-            later.append(time.sleep(0.01))
+            later.append(pause(0.01))
         return x if k == 1 and later else x + 1
     """
     cli(*experiment(code))
     assert statuses() == [(1, "ok"), (2, "ok")]
+    assert trials("outputs/own", "final")[0]["status"] == "wrong"
     assert table("outputs/own")["entries"][0]["config"] == {"k": 2}
 
 
@@ -110,8 +112,9 @@ def test_a_crash_on_one_case_spares_the_others_and_two_write_the_config_off(cli)
 
 def test_a_winner_is_checked_on_every_draw(cli):
     code = """
+    from steady import pause
     def inputs(n, draw): return (torch.full((n,), float(draw)),)
-    def run(x, k): time.sleep(0.005 * (k - 1)); return x + 1 if k == 2 else torch.ones_like(x)
+    def run(x, k): pause(0.005 * (k - 1)); return x + 1 if k == 2 else torch.ones_like(x)
     """
     cli(*experiment(code), "kernel.draws=3", "out=run")
     assert "on draw 1" in trials("run", "final")[0]["error"]

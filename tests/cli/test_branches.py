@@ -4,14 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ON_CPU, table, trials
+from helpers import ON_CPU, table, trials, write_kernel
 
 KERNEL = """
-import time, torch
+import torch
+from steady import pause
 def inputs(n): return (torch.ones(n),)
 def reference(x): return x
 def run(x, kind, first, splits=1):
-    time.sleep(0.001 if (kind, first, splits) == ("split", {"B": 2}, 3) else 0.006)
+    pause(0.001 if (kind, first, splits) == ("split", {"B": 2}, 3) else 0.006)
     return x.clone()
 """
 EXPERIMENT = """
@@ -36,7 +37,7 @@ space:
 
 @pytest.fixture(autouse=True)
 def experiment(in_empty_folder):
-    Path("own.py").write_text(KERNEL)
+    write_kernel(KERNEL)
     Path("own.yaml").write_text(EXPERIMENT)
 
 

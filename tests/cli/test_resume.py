@@ -9,17 +9,29 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, MIXTRAL, ON_CPU, QUIET, environment, table, trials, wait_for_no_process_in, write_yaml
+from helpers import (
+    COMMAND,
+    MIXTRAL,
+    ON_CPU,
+    QUIET,
+    environment,
+    table,
+    trials,
+    wait_for_no_process_in,
+    write_kernel,
+    write_yaml,
+)
 
 KERNEL = """
-import subprocess, time, torch
+import subprocess, torch
 import neighbour
+from steady import pause
 def inputs(n): return (torch.ones(n),)
 def reference(x): return x
 def run(x, k):
     if k < 0:
         subprocess.run(["sleep", "600"])
-    time.sleep(0.002 if k == 5 else 0.006)
+    pause(0.002 if k == 5 else 0.006)
     return x.clone()
 """
 RUN = ("run", "own.yaml", *ON_CPU, "out=run")
@@ -28,7 +40,7 @@ JOURNAL = Path("run/trials.jsonl")
 
 @pytest.fixture(autouse=True)
 def experiment(in_empty_folder):
-    Path("own.py").write_text(KERNEL)
+    write_kernel(KERNEL)
     Path("neighbour.py").write_text("")
     space = {"knobs": {"k": list(range(12))}, "default": {"k": 0}}
     write_yaml("own.yaml", kernel={"source": "own.py"}, cases={"n": [1, 2]}, space=space, strategy="grid")

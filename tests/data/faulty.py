@@ -7,6 +7,7 @@ import time
 import torch
 import triton
 import triton.language as tl
+from steady import pause
 
 HOARD = []
 KEPT_BUFFER = {}
@@ -61,7 +62,7 @@ def run(x, mode):
     if mode == "wrong":
         return x
     if mode not in ("best", "half", "kept_half"):
-        time.sleep(0.03)
+        pause(0.03)
     if mode == "in_place":
         add_to_itself[(1,)](x, n, 64)
         return x
