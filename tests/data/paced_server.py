@@ -53,7 +53,7 @@ class Connection(asyncio.Protocol):
         if given.mode == "abort" or (given.mode == "fragile" and in_flight > 2):
             os.abort()
         slowness = {"slow": 4, "eager": 0.2}.get(given.mode, 1)
-        first_ms = given.first_ms * (20 if given.mode == "eager" else slowness)
+        first_ms = given.first_ms * (80 if given.mode == "eager" else slowness)
         self.transport.write(HEAD)
         request["max_tokens"] = {"curt": 1, "brief": 3}.get(given.mode, request["max_tokens"])
         if given.mode == "ping":

@@ -98,9 +98,10 @@ def test_a_server_that_dies_at_one_load_is_started_again_for_the_next(cli):
 
 
 def test_the_fastest_config_loses_if_it_breaks_a_limit(cli):
-    objective = {"limits": ["ttft_p50_ms < 90"]}
+    # Eager's first token never comes before 400 ms. Slow's is due at 20, which leaves room for a host that stalls.
+    objective = {"limits": ["ttft_p50_ms < 395"]}
     path = experiment(
-        ["eager", "slow"], {"rate": [50, 200]}, objective=objective, workload=WORKLOAD | {"output_len": 50}
+        ["eager", "slow"], {"rate": [50, 200]}, objective=objective, workload=WORKLOAD | {"output_len": 130}
     )
     said = cli("run", path, QUIET).stdout
     assert [entry["config"]["mode"] for entry in table("run")["entries"]] == ["slow", "slow"]
