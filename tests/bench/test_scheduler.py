@@ -130,3 +130,33 @@ def test_a_kernel_that_discovery_spoils_is_tuned_without_it(monkeypatch):
     asyncio.run(job())
     assert [trial.status for trial in trials] == ["ok"] * 4
     assert len(warnings) == 1
+
+
+class StartsSlowly(Station):
+    def __init__(self, experiment, reporter):
+        super().__init__(experiment, reporter)
+        time.sleep(1)
+
+    def discover(self, config, cases):
+        self.reporter.enter(Stage.DISCOVERY, config)
+        if config["mode"] == "hangs":
+            time.sleep(2.5)
+            Path("waited_out").touch()
+        return {}
+
+
+def test_a_workers_slow_start_buys_a_hanging_discovery_no_time(monkeypatch):
+    monkeypatch.setattr(scheduler, "Station", StartsSlowly)
+    trials = []
+
+    async def job():
+        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1)
+        try:
+            for mode in ("good", "hangs"):
+                await traffic.try_config(Point(mode=mode), CASES, trials.append)
+        finally:
+            traffic.close()
+
+    asyncio.run(job())
+    assert not Path("waited_out").exists()
+    assert [trial.status for trial in trials] == ["ok"] * 4, "only a trial can blame a config"

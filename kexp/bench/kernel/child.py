@@ -34,6 +34,11 @@ class Child:
     def pid(self) -> int | None:
         return self._process[0] if self._process else None
 
+    @property
+    def stage_s(self) -> float:
+        """How long the latest stage has lasted. Just after a call, that is its last stage alone."""
+        return self._board.stage()[1]
+
     async def call(self, method: str, *arguments: object, on_item: Callable[[Any], None] = lambda _: None) -> Any:
         if self._mid_call:
             await self._abandon_call()

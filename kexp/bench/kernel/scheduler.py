@@ -136,12 +136,12 @@ class Scheduler:
         async with self._one_call, self._card.turn():
             if not self._discovers:
                 return {}, False
-            self._limits_s[Stage.DISCOVERY], started = self._discovery_limit_s(), time.monotonic()
+            self._limits_s[Stage.DISCOVERY] = self._discovery_limit_s()
             try:
                 needs = await self._worker.call("discover", config, cases)
             except Fault as fault:
                 return {}, fault.status is Status.CRASHED
-            self._last_discovery = self._worker.pid, time.monotonic() - started
+            self._last_discovery = self._worker.pid, self._worker.stage_s  # without a new worker's start
             return needs, False
 
     def _discovery_limit_s(self) -> float:
