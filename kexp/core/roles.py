@@ -58,7 +58,7 @@ class Bench(Protocol):
         """Start measuring. `collect` will return exactly one trial for each case."""
 
     def collect(self, timeout_s: float | None) -> list[Trial]:
-        """The trials that have finished, after waiting at most this long for the first."""
+        """Wait at most this long for news. Returns the finished trials: none, if the news is a change of capacity."""
 
     def cancel(self) -> None:
         """Drop everything that was submitted and not yet collected."""

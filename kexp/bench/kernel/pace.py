@@ -20,11 +20,14 @@ class Pace:
     def __init__(self, compilers: int) -> None:
         self._compilers = compilers
         self._recent: deque[Spent] = deque(maxlen=RECENT)
-        self.capacity = compilers + IN_HAND
 
     def note(self, spent: Spent) -> None:
-        """By Little's law, as many must be compiling as the GPU times while one compiles."""
         self._recent.append(spent)
-        compiling_s, timing_s = map(sum, zip(*self._recent, strict=True))
+
+    @property
+    def capacity(self) -> int:
+        """By Little's law, as many must be compiling as the GPU times while one compiles."""
+        compiling_s = sum(spent.compiling_s for spent in self._recent)
+        timing_s = sum(spent.timing_s for spent in self._recent)
         needed = math.ceil(compiling_s / timing_s) if timing_s else self._compilers
-        self.capacity = min(self._compilers, needed) + IN_HAND
+        return min(self._compilers, needed) + IN_HAND
