@@ -16,6 +16,8 @@ from kexp.kernels.engines.package import INTERFACES
 HAS_GPU = bool(visible_gpus())
 # Triton reads this when it is imported, so it is settled before any test is collected.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
+# A shell's background job ignores Ctrl-C, and its children would inherit that from the tests that send them one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
