@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DATA, MIXTRAL, ON_CPU, QUIET, relabel, table, trials, write_json
+from helpers import DATA, MIXTRAL, ON_CPU, QUIET, python, relabel, table, trials, write_json
 
 from kexp.core.errors import InputError
 from kexp.kernels.moe_layer import Router
@@ -69,6 +69,21 @@ def test_a_changed_engine_is_named_with_the_version_that_works(cli, old, new, me
     LAUNCHER.write_text(LAUNCHER.read_text().replace(old, new, 1))
     error = cli(*JOB, *ON_CPU, expect=2).stderr
     assert message in error and "This is sglang 7.7, and kexp is known to work with 1.0.1" in error
+
+
+def test_a_helper_that_a_kernel_lacks_is_named_when_triton_compiles_it():
+    Path("sglang/kernel.py").write_text(
+        "import triton\nfrom sglang.gone import helper\n\n@triton.jit\ndef kernel(x):\n    helper(x)\n"
+    )
+    script = """
+from pathlib import Path
+from kexp.kernels.engines.picking import Picker
+try:
+    Picker(Path("sglang"), "sglang", (), "Try another.").pick("kernel", ["kernel"], {}).kernel.cache_key
+except RuntimeError as error:
+    print(error)
+"""
+    assert "uses sglang.gone.helper, which kexp cannot supply. Try another." in python(script, TRITON_INTERPRET="0")
 
 
 @pytest.mark.parametrize(

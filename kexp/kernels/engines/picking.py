@@ -128,3 +128,7 @@ class _Absent:
 
     def __getattr__(self, attribute: str) -> NoReturn:
         raise AttributeError(attribute) if attribute.startswith("_") else InputError(self._message)
+
+    def __repr__(self) -> str:
+        # Triton refuses a kernel that mentions one before any call, and its error quotes this.
+        return self._message
