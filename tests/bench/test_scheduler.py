@@ -101,6 +101,22 @@ def test_the_pool_compiles_for_a_size_between_the_keys(monkeypatch):
     assert asyncio.run(compiled_before_the_race()) == ["a", "b", "common"]
 
 
+def one_after_another(modes, warn=pytest.fail):
+    """The statuses of these configs' trials."""
+    trials = []
+
+    async def job():
+        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1, warn)
+        try:
+            for mode in modes:
+                await traffic.try_config(Point(mode=mode), CASES, trials.append)
+        finally:
+            traffic.close()
+
+    asyncio.run(job())
+    return [trial.status for trial in trials]
+
+
 class KeepsGarbage(Station):
     spoilt = False
 
@@ -117,18 +133,8 @@ class KeepsGarbage(Station):
 
 def test_a_kernel_that_discovery_spoils_is_tuned_without_it(monkeypatch):
     monkeypatch.setattr(scheduler, "Station", KeepsGarbage)
-    trials, warnings = [], []
-
-    async def job():
-        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1, warnings.append)
-        try:
-            for mode in "ab":
-                await traffic.try_config(Point(mode=mode), CASES, trials.append)
-        finally:
-            traffic.close()
-
-    asyncio.run(job())
-    assert [trial.status for trial in trials] == ["ok"] * 4
+    warnings = []
+    assert one_after_another("ab", warnings.append) == ["ok"] * 4
     assert len(warnings) == 1
 
 
@@ -147,16 +153,5 @@ class StartsSlowly(Station):
 
 def test_a_workers_slow_start_buys_a_hanging_discovery_no_time(monkeypatch):
     monkeypatch.setattr(scheduler, "Station", StartsSlowly)
-    trials = []
-
-    async def job():
-        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES), 1)
-        try:
-            for mode in ("good", "hangs"):
-                await traffic.try_config(Point(mode=mode), CASES, trials.append)
-        finally:
-            traffic.close()
-
-    asyncio.run(job())
+    assert one_after_another(["good", "hangs"]) == ["ok"] * 4, "only a trial can blame a config"
     assert not Path("waited_out").exists()
-    assert [trial.status for trial in trials] == ["ok"] * 4, "only a trial can blame a config"

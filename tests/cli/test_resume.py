@@ -86,7 +86,7 @@ def test_killed_at_20_random_moments_it_loses_nothing_and_ends_whole(cli):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_process_outlives_kexp_and_no_second_command_shares_its_folder(cli, how):
     words = ("run", "own.yaml", "hardware=cpu", "out=run", "space.knobs.k=[0,-1]")
-    process = start(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = start(*words)
     wait_for_lines(2, process)
     assert "another kexp is running" in cli(*words, QUIET, expect=2).stderr
     process.send_signal(how)
