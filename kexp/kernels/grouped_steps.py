@@ -35,10 +35,10 @@ def _places(
 
 
 @triton.jit
-def _columns(left: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _columns(left: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     columns = left + tl.arange(0, COLUMNS)[None, :]
     # Where the tiles divide the width, this folds to a constant, and the loads lose a comparison.
-    return columns, (columns < WIDTH) | (WIDTH // COLUMNS * COLUMNS == WIDTH)
+    return columns, (columns < WIDTH) | (WIDTH // TILE * TILE == WIDTH)
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def _load(
     if AT.tma:
         tile = load_ragged(matrix, start, size, [top, left])
     else:
-        columns, inside = _columns(left, AT.width, COLUMNS)
+        columns, inside = _columns(left, AT.width, COLUMNS, COLUMNS)
         tile = tl.load(matrix + places[0] + columns, places[1] & inside, other=0.0)
     return tile
 
@@ -84,7 +84,7 @@ def _store(
             block = tl.reshape(parts[part].to(matrix.dtype), (1, 1, ROWS, COLUMNS))
             matrix.store([first, second, row, left + part * COLUMNS], block)
         else:
-            columns, inside = _columns(left + part * COLUMNS, AT.width, COLUMNS)
+            columns, inside = _columns(left + part * COLUMNS, AT.width, COLUMNS, tile.shape[1])
             tl.store(matrix + places + columns, parts[part], real & inside)
 
 
@@ -104,7 +104,7 @@ def _load_weights(
         tile = tl.reshape(w.load([expert, top, left]), (ROWS, COLUMNS))
     else:
         rows = top + tl.arange(0, ROWS)[:, None]
-        columns, inside = _columns(left, K, COLUMNS)
+        columns, inside = _columns(left, K, COLUMNS, COLUMNS)
         at = w + expert.to(tl.int64) * (N * K) + (rows * K + columns)
         tile = tl.load(at, ((rows < N) | (N // ROWS * ROWS == N)) & inside, other=0.0)
     return tile

@@ -75,6 +75,12 @@ def test_empty_experts_and_sizes_that_no_block_divides(device, product, tiles, t
     assert_right((*operands, Routing(ends, ends, 1, False, False)), product, config)
 
 
+def test_a_width_that_only_half_a_tile_divides(device):
+    x, w = (torch.randn(shape, dtype=torch.float16, device=device) for shape in ((40, 64), (2, 384, 64)))
+    ends = torch.tensor([40, 40], dtype=torch.int32, device=device)
+    assert_right((x, w / 8, Routing(ends, ends, 1, False, False)), "forward", Tiling(16, 256, 64, 4, 2)._asdict())
+
+
 def test_tma_drops_out_without_it():
     assert [config["use_tma_store"] for config in allowed("dW", (False, False), Tiling(16, 64, 64, 4, 2), 80)] == [
         False
