@@ -12,12 +12,13 @@ knobs:
   use_tma_store: [false, true]
   flatten: [false, true]
   programs_per_sm: [0, 1, 2]
+  gather_first: [false, true]
 runtime: [programs_per_sm]
 constraints:
   - not (permute_x and permute_y)
   # TMA moves whole tiles, so it cannot gather or scatter.
-  - not (use_tma_load_x and permute_x and product != 'dX')
-  - not (use_tma_load_dy and permute_y and product != 'forward')
+  - gather_first or not (use_tma_load_x and permute_x and product != 'dX')
+  - gather_first or not (use_tma_load_dy and permute_y and product != 'forward')
   - not (use_tma_store and (permute_y and product == 'forward' or permute_x and product == 'dX'))
   # It came with Hopper, and needs rows of whole 16 bytes.
   - >
@@ -26,15 +27,17 @@ constraints:
 hints:
   # A knob that no product of the mode has.
   - not (use_tma_load_x and mode == 'dX' or use_tma_load_w and mode == 'dW' or use_tma_load_dy and mode == 'forward')
-  # Flattening needs several tiles a program, and Triton cannot do it where the sum's length varies, as dW's does.
-  - not flatten or programs_per_sm > 0 and mode != 'dW'
+  # Flattening needs several tiles a program.
+  - not flatten or programs_per_sm > 0
+  # A copy pays only in dW, which gathers at every step of its sum, and only by letting TMA load both operands.
+  - not gather_first or product == 'dW' and (permute_x or permute_y) and use_tma_load_x and use_tma_load_dy
   # The accumulator must fit the registers, and the operands' tiles shared memory. Where dW gathers, a row's number
   # is loaded a step ahead of the row, so it takes two stages to add a buffer.
   - >
     BLOCK_SIZE_M * BLOCK_SIZE_N * BLOCK_SIZE_K <= 128 * 32 * num_warps
     * (BLOCK_SIZE_K if product == 'forward' else BLOCK_SIZE_N if product == 'dX' else BLOCK_SIZE_M)
   - >
-    2 * (cdiv(num_stages, 2) if product == 'dW' and (permute_x or permute_y)
+    2 * (cdiv(num_stages, 2) if product == 'dW' and (permute_x or permute_y) and not gather_first
     else num_stages - (BLOCK_SIZE_M < 64 and product != 'dW' or hardware.capability != 90))
     * (BLOCK_SIZE_K * (BLOCK_SIZE_M + BLOCK_SIZE_N) if product == 'forward'
     else BLOCK_SIZE_N * (BLOCK_SIZE_M + BLOCK_SIZE_K) if product == 'dX'

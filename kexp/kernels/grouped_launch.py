@@ -40,18 +40,20 @@ class Tiling(NamedTuple):
     """Pipeline the next tile's loads under this tile's store."""
     programs_per_sm: int = 0
     """0 is a program for every tile."""
+    gather_first: bool = False
+    """Copy permuted rows into expert order once, where each of many tiles would gather them again."""
 
 
 def forward(x: Tensor, w: Tensor, routing: Routing, tiling: Tiling) -> Tensor:
-    (_, N, K), (block_m, block_n, block_k) = w.shape, tiling[:3]
-    source = Access(K, tiling.use_tma_load_x, routing.topk * routing.permute_x)
+    N, (block_m, block_n, block_k) = w.shape[1], tiling[:3]
+    x, source = _source(x, tiling.use_tma_load_x, routing.topk * routing.permute_x, routing, tiling)
     target = Access(N, tiling.use_tma_store, int(routing.permute_y))
     return _by_weights(x, w, routing, tiling, source, target, True, (block_m, block_n, block_k))
 
 
 def input_gradient(dy: Tensor, w: Tensor, routing: Routing, tiling: Tiling) -> Tensor:
-    (_, N, K), (block_m, block_n, block_k) = w.shape, tiling[:3]
-    source = Access(N, tiling.use_tma_load_dy, int(routing.permute_y))
+    K, (block_m, block_n, block_k) = w.shape[2], tiling[:3]
+    dy, source = _source(dy, tiling.use_tma_load_dy, int(routing.permute_y), routing, tiling)
     target = Access(K, tiling.use_tma_store, int(routing.permute_x))
     return _by_weights(dy, w, routing, tiling, source, target, False, (block_m, block_k, block_n))
 
@@ -61,13 +63,14 @@ def weight_gradient(dy: Tensor, x: Tensor, routing: Routing, tiling: Tiling) -> 
     if not len(dy):  # a descriptor cannot describe nothing
         return dy.new_zeros(E, N, K)
     out = dy.new_empty(E * N, K)
-    left = Access(N, tiling.use_tma_load_dy, int(routing.permute_y))
-    right = Access(K, tiling.use_tma_load_x, routing.topk * routing.permute_x)
-    target = Access(K, tiling.use_tma_store, 0)
+    dy, left = _source(dy, tiling.use_tma_load_dy, int(routing.permute_y), routing, tiling)
+    x, right = _source(x, tiling.use_tma_load_x, routing.topk * routing.permute_x, routing, tiling)
+    # Flattened, the stages stay in use during a store. At half of WIDE, halves let two such programs share an SM.
+    target, halves = Access(K, tiling.use_tma_store, 0), int(columns >= (WIDE // 2 if tiling.flatten else WIDE))
     rows_times_rows[_grid(E * cdiv(N, rows) * cdiv(K, columns), tiling, dy.device)](
-        *(_reach(dy, left, step, rows), _reach(x, right, step, columns), _reach(out, target, rows, _stored(columns))),
-        *(routing.ends, routing.order, E, left, right, target),
-        **_options(tiling, rows, columns, step),
+        *(_reach(dy, left, step, rows), _reach(x, right, step, columns), _reach(out, target, rows, columns >> halves)),
+        *(routing.ends, routing.order, E, next_pow2(E), left, right, target),
+        **_options(tiling, rows, columns, step, halves),
     )
     return out.view(E, N, K)
 
@@ -83,17 +86,23 @@ def _by_weights(
     tile: tuple[int, int, int],
 ) -> Tensor:
     E, (rows, columns, step), count = len(w), tile, len(routing.order) if source.share else len(matrix)
-    out = matrix.new_empty(count, target.width)
+    out, halves = matrix.new_empty(count, target.width), int(columns >= WIDE)
     if count:
         block = [1, tiling.BLOCK_SIZE_N, tiling.BLOCK_SIZE_K]
         weights = TensorDescriptor.from_tensor(w.contiguous(), block) if tiling.use_tma_load_w else w.contiguous()
         most_tiles = min(count, count // rows + E) * cdiv(target.width, columns)
         rows_times_weights[_grid(most_tiles, tiling, w.device)](
-            *(_reach(matrix, source, rows, step), weights, _reach(out, target, rows, _stored(columns))),
+            *(_reach(matrix, source, rows, step), weights, _reach(out, target, rows, columns >> halves)),
             *(routing.ends, routing.order, E, next_pow2(E), source, target, transposed, tiling.use_tma_load_w),
-            **_options(tiling, rows, columns, step),
+            **_options(tiling, rows, columns, step, halves),
         )
     return out
+
+
+def _source(matrix: Tensor, tma: bool, share: int, routing: Routing, tiling: Tiling) -> tuple[Tensor, Access]:
+    if share and tiling.gather_first:
+        matrix, share = matrix.index_select(0, routing.order // share if share > 1 else routing.order), 0
+    return matrix, Access(matrix.shape[1], tma, share)
 
 
 def _reach(matrix: Tensor, access: Access, rows: int, columns: int) -> Any:
@@ -102,12 +111,8 @@ def _reach(matrix: Tensor, access: Access, rows: int, columns: int) -> Any:
     return create_ragged_descriptor(matrix.contiguous(), [rows, columns]) if access.tma else matrix.contiguous()
 
 
-def _stored(columns: int) -> int:
-    return columns // 2 if columns >= WIDE else columns
-
-
-def _options(tiling: Tiling, rows: int, columns: int, step: int) -> dict[str, Any]:
-    shape = {"ROWS": rows, "COLUMNS": columns, "STEP": step, "BAND": BAND, "HALVES": int(columns >= WIDE)}
+def _options(tiling: Tiling, rows: int, columns: int, step: int, halves: int) -> dict[str, Any]:
+    shape = {"ROWS": rows, "COLUMNS": columns, "STEP": step, "BAND": BAND, "HALVES": halves}
     return {**shape, "FLATTEN": tiling.flatten, "num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
 
 

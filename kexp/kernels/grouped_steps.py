@@ -23,6 +23,20 @@ class Access(NamedTuple):
 
 
 @triton.jit
+def _group(ends: tl.tensor, expert: tl.tensor) -> tl.tuple:
+    """An expert's first row, and how many it has."""
+    start = tl.load(ends + expert - 1, expert > 0, other=0)
+    return start, tl.load(ends + expert) - start
+
+
+@triton.jit
+def _sizes(ends: tl.tensor, E: tl.constexpr, BINS: tl.constexpr) -> tl.tensor:
+    experts = tl.arange(0, BINS)
+    starts = tl.load(ends + experts - 1, (experts > 0) & (experts < E), other=0)
+    return tl.load(ends + experts, experts < E, other=0) - starts
+
+
+@triton.jit
 def _places(
     order: tl.tensor, start: tl.tensor, size: tl.tensor, top: tl.tensor, AT: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
@@ -132,17 +146,12 @@ def rows_times_weights(
 ) -> None:
     """Forward, with each expert's matrix transposed; or dX, with it as it lies."""
     COLUMN_TILES: tl.constexpr = (OUT.width + COLUMNS - 1) // COLUMNS
-    experts = tl.arange(0, BINS)
-    sizes = tl.load(ends + experts, experts < E, other=0) - tl.load(
-        ends + experts - 1, (experts > 0) & (experts < E), other=0
-    )
-    tiles = tl.cdiv(sizes, ROWS) * COLUMN_TILES
+    tiles = tl.cdiv(_sizes(ends, E, BINS), ROWS) * COLUMN_TILES
     tile_ends = tl.cumsum(tiles)
 
     for tile in tl.range(tl.program_id(0), tl.sum(tiles), tl.num_programs(0), flatten=FLATTEN):
         expert = tl.sum((tile_ends <= tile).to(tl.int32))
-        start = tl.load(ends + expert - 1, expert > 0, other=0)
-        size = tl.load(ends + expert) - start
+        start, size = _group(ends, expert)
         among = tile - tl.sum(tl.where(tile_ends <= tile, tiles, 0))
         row_tile, column_tile = banded_tile(among, tl.cdiv(size, ROWS), COLUMN_TILES, BAND)
         top, left = row_tile * ROWS, column_tile * COLUMNS
@@ -159,6 +168,16 @@ def rows_times_weights(
 
 
 @triton.jit
+def _gradient_tile(
+    ends: tl.tensor, tile: tl.tensor, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+) -> tl.tuple:
+    expert = tile // (ROW_TILES * COLUMN_TILES)
+    start, size = _group(ends, expert)
+    row_tile, column_tile = banded_tile(tile % (ROW_TILES * COLUMN_TILES), ROW_TILES, COLUMN_TILES, BAND)
+    return expert, start, size, row_tile, column_tile
+
+
+@triton.jit
 def rows_times_rows(
     dy: tl.tensor,
     x: tl.tensor,
@@ -166,6 +185,7 @@ def rows_times_rows(
     ends: tl.tensor,
     order: tl.tensor,
     E: tl.constexpr,
+    BINS: tl.constexpr,
     DY: tl.constexpr,
     X: tl.constexpr,
     OUT: tl.constexpr,
@@ -179,16 +199,39 @@ def rows_times_rows(
     """dW, as [E * N, K]. An expert with no rows gets zeros."""
     ROW_TILES: tl.constexpr = (DY.width + ROWS - 1) // ROWS
     COLUMN_TILES: tl.constexpr = (X.width + COLUMNS - 1) // COLUMNS
-    for tile in tl.range(tl.program_id(0), E * ROW_TILES * COLUMN_TILES, tl.num_programs(0), flatten=FLATTEN):
-        expert = tile // (ROW_TILES * COLUMN_TILES)
-        start = tl.load(ends + expert - 1, expert > 0, other=0)
-        size = tl.load(ends + expert) - start
-        row_tile, column_tile = banded_tile(tile % (ROW_TILES * COLUMN_TILES), ROW_TILES, COLUMN_TILES, BAND)
-        top, left = row_tile * ROWS, column_tile * COLUMNS
+    TILES: tl.constexpr = ROW_TILES * COLUMN_TILES
+    first, stride = tl.program_id(0), tl.num_programs(0)
 
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for done in range(0, size, STEP):
-            gradients = _load(dy, start, size, done, top, _places(order, start, size, done, DY, STEP), DY, ROWS)
-            rows = _load(x, start, size, done, left, _places(order, start, size, done, X, STEP), X, COLUMNS)
+    if not FLATTEN:
+        for tile in range(first, E * TILES, stride):
+            expert, start, size, row, column = _gradient_tile(ends, tile, ROW_TILES, COLUMN_TILES, BAND)
+            top, left, total = row * ROWS, column * COLUMNS, tl.zeros((ROWS, COLUMNS), tl.float32)
+            for done in range(0, size, STEP):
+                gradients = _load(dy, start, size, done, top, _places(order, start, size, done, DY, STEP), DY, ROWS)
+                rows = _load(x, start, size, done, left, _places(order, start, size, done, X, STEP), X, COLUMNS)
+                total = tl.dot(gradients.T, rows, total)
+            _store(out, order, expert * DY.width, DY.width, top, left, total, OUT, HALVES)
+    else:
+        # Triton does not flatten loops whose inner length is loaded, so this is one loop over the steps of all of
+        # this program's tiles. A tile of an empty expert takes one step, to be stored.
+        experts = tl.arange(0, BINS)
+        own_tiles = tl.cdiv((experts + 1) * TILES - first, stride) - tl.cdiv(experts * TILES - first, stride)
+        steps = own_tiles * tl.maximum(tl.cdiv(_sizes(ends, E, BINS), STEP), 1)
+
+        tile, done, total = first, 0, tl.zeros((ROWS, COLUMNS), tl.float32)
+        expert, start, size, row, column = _gradient_tile(ends, tile, ROW_TILES, COLUMN_TILES, BAND)
+        for _ in range(tl.sum(tl.where(experts < E, steps, 0))):
+            # Triton pipelines this loop only in this order: row numbers, rows, moving on, the dot, the store.
+            base, top, left = expert * DY.width, row * ROWS, column * COLUMNS
+            in_dy, in_x = _places(order, start, size, done, DY, STEP), _places(order, start, size, done, X, STEP)
+            gradients = _load(dy, start, size, done, top, in_dy, DY, ROWS)
+            rows = _load(x, start, size, done, left, in_x, X, COLUMNS)
+            done += STEP
+            is_last = done >= size
+            if is_last:
+                tile, done = tl.minimum(tile + stride, E * TILES - 1), 0
+                expert, start, size, row, column = _gradient_tile(ends, tile, ROW_TILES, COLUMN_TILES, BAND)
             total = tl.dot(gradients.T, rows, total)
-        _store(out, order, expert * DY.width, DY.width, top, left, total, OUT, HALVES)
+            if is_last:
+                _store(out, order, base, DY.width, top, left, total, OUT, HALVES)
+                total = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -33,7 +33,8 @@ for product, (permute_x, permute_y), config in {launches!r}:
     arguments = kernel.inputs(shared, product, "up", 64, 2, "uniform", None, permute_x, permute_y)
     (compiled,), _ = offline.warm_up(lambda: kernel.run(*arguments, product, **config))
     ptx = compiled.asm["ptx"]
-    found.append(["wgmma" in ptx, "cp.async.bulk.tensor" in ptx, compiled.metadata.shared])
+    copies = compiled.asm["ttgir"].count("copy_global_to_local")
+    found.append(["wgmma" in ptx, "cp.async.bulk.tensor" in ptx, compiled.metadata.shared, copies])
 print(json.dumps(found))
 """
 
@@ -61,6 +62,18 @@ def test_every_permutation_and_tma_choice(device, product, permutation):
     assert len(configs) == (4 if any(permutation) else 8)
     for config in configs:
         assert_right(arguments, product, config)
+
+
+@pytest.mark.parametrize("gather_first", [False, True])
+@pytest.mark.parametrize("permutation", PERMUTATIONS[1:], ids=str)
+def test_a_flattened_dw_that_gathers(device, permutation, gather_first):
+    shared = grouped_gemm.shared(device, [{"M": 37, "gemm": "up"}], "fp16", **TINY)
+    arguments = grouped_gemm.inputs(shared, "dW", "up", 37, 2, "skewed", None, *permutation)
+    tiling = Tiling(16, 64, 128, 4, 3, flatten=True, programs_per_sm=1, gather_first=gather_first)
+    configs = allowed("dW", permutation, tiling)
+    assert len(configs) == (2 if gather_first else 4)
+    for config in configs:
+        assert_right(arguments, "dW", config)
 
 
 @pytest.mark.parametrize("tma", [False, True])
@@ -149,11 +162,13 @@ def test_all_three_compile_for_sm_90(tmp_path):
         (
             product,
             permutation,
-            dict(allowed(product, permutation, Tiling(*tile, 8, 3, flatten=product != "dW", programs_per_sm=1))[-1]),
+            dict(allowed(product, permutation, Tiling(*tile, 8, 3, flatten=True, programs_per_sm=1))[-1]),
         )
         for product, tile in tiles.items()
-        for permutation in PERMUTATIONS[:2]
+        for permutation in PERMUTATIONS[: 3 if product == "dW" else 2]
     ]
     script = COMPILE.format(tests=str(ROOT / "tests"), launches=launches)
-    for has_wgmma, has_tma, shared in json.loads(python(script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))):
+    found = json.loads(python(script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
+    for has_wgmma, has_tma, shared, copies in found:
         assert has_wgmma and has_tma and shared <= 232448
+        assert copies > 3, "a pipelined loop has more copies than its own: those that fill the stages"
