@@ -31,6 +31,12 @@ hints:
   - not flatten or programs_per_sm > 0
   # A copy pays only in dW, which gathers at every step of its sum, and only by letting TMA load both operands.
   - not gather_first or product == 'dW' and (permute_x or permute_y) and use_tma_load_x and use_tma_load_dy
+  # On Hopper, dW gains nothing from long steps or small tiles, and plain loads keep up only at the shortest step.
+  - >
+    product != 'dW' or hardware.capability != 90 or N % 8 != 0 or K % 8 != 0
+    or BLOCK_SIZE_M <= 64 and BLOCK_SIZE_N * BLOCK_SIZE_K >= 128 * 128
+    and ((use_tma_load_x or permute_x) and (use_tma_load_dy or permute_y)
+    or BLOCK_SIZE_M == 16 and not (use_tma_load_x or use_tma_load_dy))
   # The accumulator must fit the registers, and the operands' tiles shared memory. Where dW gathers, a row's number
   # is loaded a step ahead of the row, so it takes two stages to add a buffer.
   - >

@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from itertools import product as combinations
 from pathlib import Path
 
@@ -39,11 +40,11 @@ print(json.dumps(found))
 """
 
 
-def allowed(product, permutation, tiling, capability=90):
-    """The tiling with each choice of TMA that the shipped space has for this product."""
+def allowed(product, permutation, tiling, capability=90, hints=SPACE.hints[:1]):
+    """The tiling with each choice of TMA that the constraints allow. The first hint drops the other products' knobs."""
     hardware = {"hardware.vendor": "nvidia", "hardware.capability": capability, "hardware.shared_memory": 232448}
     context = {**TINY, **hardware, "mode": product, "permute_x": permutation[0], "permute_y": permutation[1]}
-    problem = Problem(SPACE, (Point(product=product),), context)
+    problem = Problem(replace(SPACE, hints=hints), (Point(product=product),), context)
     choices = (tiling._replace(**dict(zip(TMA, flags, strict=True))) for flags in combinations([False, True], repeat=4))
     return [config for config in (Point(choice._asdict()) for choice in choices) if problem.is_usable(config)]
 
@@ -71,7 +72,7 @@ def test_a_flattened_dw_that_gathers(device, permutation, gather_first):
     arguments = grouped_gemm.inputs(shared, "dW", "up", 37, 2, "skewed", None, *permutation)
     tiling = Tiling(16, 64, 128, 4, 3, flatten=True, programs_per_sm=1, gather_first=gather_first)
     configs = allowed("dW", permutation, tiling)
-    assert len(configs) == (2 if gather_first else 4)
+    assert len(configs) == (8 if gather_first else 4)
     for config in configs:
         assert_right(arguments, "dW", config)
 
@@ -92,6 +93,14 @@ def test_a_width_that_only_half_a_tile_divides(device):
     x, w = (torch.randn(shape, dtype=torch.float16, device=device) for shape in ((40, 64), (2, 384, 64)))
     ends = torch.tensor([40, 40], dtype=torch.int32, device=device)
     assert_right((x, w / 8, Routing(ends, ends, 1, False, False)), "forward", Tiling(16, 256, 64, 4, 2)._asdict())
+
+
+def test_the_hints_leave_dw_its_fastest_kind_and_other_gpus_small_tiles():
+    fastest = Tiling(64, 128, 256, 8, 4, flatten=True, programs_per_sm=1, gather_first=True)
+    found = allowed("dW", (True, False), fastest, hints=SPACE.hints)
+    assert [[config[name] for name in TMA] for config in found] == [[True, False, True, s] for s in (False, True)]
+    small = Tiling(32, 64, 64, 4, 2)
+    assert [len(allowed("dW", (False, False), small, capability, SPACE.hints)) for capability in (80, 90)] == [1, 0]
 
 
 def test_tma_drops_out_without_it():
