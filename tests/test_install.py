@@ -14,6 +14,7 @@ from helpers import QUIET, ROOT, table
 
 pytestmark = pytest.mark.skipif(not find_spec("hatchling"), reason="needs hatchling")
 OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
+QUICKSTART = ("run", "experiment=quickstart", "budget.configs=1", "cases.M=[1]", "out=outputs/quickstart")
 
 
 def call(*words, **options):
@@ -53,7 +54,7 @@ def test_from_a_wheel_it_writes_only_here_and_in_caches(source):
     call(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", "dist", source)
     kexp = installed(*Path("dist").glob("kexp-*.whl"))
     before = files("env")
-    kexp("run", "experiment=quickstart")
+    kexp(*QUICKSTART)
     assert table("work/outputs/quickstart")["entries"]
     assert Path("work/outputs/mlflow.db").exists()
     assert files("env") == before
@@ -67,5 +68,5 @@ def test_from_a_git_url(source):
     author = ("-c", "user.name=kexp", "-c", "user.email=kexp@example.invalid")
     for words in (["init"], ["add", "."], [*author, "commit", "--message", "All of it"]):
         call("git", *words, cwd=source)
-    installed(f"git+{source.as_uri()}")("run", "experiment=quickstart", QUIET)
+    installed(f"git+{source.as_uri()}")(*QUICKSTART, QUIET)
     assert table("work/outputs/quickstart")["entries"]

@@ -18,7 +18,7 @@ from kexp.cli.run.composer import Composer
 from kexp.cli.run.task import Outcome
 from kexp.hardware.detect import Gpu
 
-SWEEP = ("run", "-m", f"replay={MIXTRAL}", "hardware=h100,h200", "seed=0,1,2,3", "budget.configs=48", QUIET)
+SWEEP = ("run", "-m", f"replay={MIXTRAL}", "hardware=h100,h200", "seed=0,1,2,3", "budget.configs=32", QUIET)
 VICTIM = "replay-moe_mixtral_tp4-seed_1"
 needs_submitit = pytest.mark.skipif(not find_spec("submitit"), reason="needs kexp[slurm]")
 

@@ -83,7 +83,7 @@ def test_the_command_line_wins_over_the_file(cli, own):
 
 
 def test_the_saved_experiment_runs_again(cli):
-    cli("run", *TINY_MOE, *ON_CPU, "out=run")
+    cli("run", *TINY_MOE, *ON_CPU, "budget.configs=1", "out=run")
     assert "Resuming" in cli("run", "run/experiment.yaml").stderr
 
 

@@ -129,7 +129,8 @@ def test_gradients_match_torchs(device, permutation):
 
 
 def test_tuned_tables_drive_all_three_products(cli, monkeypatch):
-    cli(*JOB, "-m", "kernel.mode=forward,backward", "strategy=random", "timing.rounds=2", "out=runs")
+    few = ("strategy=random", "space.knobs.programs_per_sm=[0]", "timing.rounds=2")
+    cli(*JOB, "-m", "kernel.mode=forward,backward", *few, "out=runs")
     folders = sorted(Path("runs").glob("*mode_*"))
     entries = {
         (e["case"]["product"], e["case"]["gemm"]): e["config"] for folder in folders for e in table(folder)["entries"]

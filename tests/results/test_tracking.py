@@ -19,9 +19,9 @@ def parents_and_children():
     return client, [run for run in runs if run not in children], children
 
 
-def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resume():
-    kexp(*REPLAY, "budget.configs=8")
-    kexp(*REPLAY, "budget.configs=20")
+def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resume(cli):
+    cli(*REPLAY, "budget.configs=8")
+    cli(*REPLAY, "budget.configs=20")
     client, (parent,), children = parents_and_children()
     assert parent.info.run_name == "run (replay)"
     assert (parent.data.metrics["configs"], parent.data.params["strategy"]) == (20, "random")
@@ -50,13 +50,13 @@ def test_cases_on_two_axes_get_a_heat_map():
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later():
+def test_an_unreachable_mlflow_costs_a_warning_and_the_run_is_logged_later(cli):
     with socket.socket() as reserved:  # bound and never listening, so connections to it are refused
         reserved.bind(("127.0.0.1", 0))
         done = kexp(*REPLAY, "budget.configs=8", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{reserved.getsockname()[1]}")
     assert "kexp ui --log-only run" in done.stderr
     assert len(table("run")["entries"]) == 18
-    assert [kexp("ui", "--log-only", "run").stdout for _ in range(2)] == ["Logged run\n", ""]
+    assert [cli("ui", "--log-only", "run").stdout for _ in range(2)] == ["Logged run\n", ""]
     assert len(parents_and_children()[1]) == 1
 
 

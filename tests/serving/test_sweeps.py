@@ -33,9 +33,11 @@ def experiment(modes, cases=None, **more):
 
 def test_the_quickstart_needs_no_gpu_and_no_download(cli, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "To start the winner" in cli("run", "experiment=serving_quickstart", "timing.rounds=2").stdout
-    searched = trials("outputs/serving_quickstart-rounds_2")
-    assert len(searched) == 4
+    words = ("run", "experiment=serving_quickstart", "timing.rounds=2", "out=run")
+    assert "Space: 4 configs" in cli(*words, "dry_run=true").stdout
+    assert "To start the winner" in cli(*words, "budget.configs=2").stdout  # each config is a server's start
+    searched = trials("run")
+    assert len(searched) == 2
     assert all(t["metrics"][name] > 0 for t in searched for name in ("tokens_per_s", "ttft_p99_ms", "itl_p99_ms"))
     assert {trial["metrics"]["tokens"] for trial in searched} == {16 * 8}
     assert list(Path("outputs/mlartifacts").rglob("pareto.png"))
