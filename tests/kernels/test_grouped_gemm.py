@@ -65,16 +65,23 @@ def test_every_permutation_and_tma_choice(device, product, permutation):
         assert_right(arguments, product, config)
 
 
-@pytest.mark.parametrize("gather_first", [False, True])
-@pytest.mark.parametrize("permutation", PERMUTATIONS[1:], ids=str)
-def test_a_flattened_dw_that_gathers(device, permutation, gather_first):
+@pytest.mark.parametrize(
+    ("product", "permutation", "gather_first"),
+    [
+        *combinations(["dW"], PERMUTATIONS[1:], [False, True]),
+        ("forward", (True, False), True),
+        ("dX", (False, True), True),
+    ],
+    ids=str,
+)
+def test_a_flattened_product_that_gathers(device, product, permutation, gather_first):
     shared = grouped_gemm.shared(device, [{"M": 37, "gemm": "up"}], "fp16", **TINY)
-    arguments = grouped_gemm.inputs(shared, "dW", "up", 37, 2, "skewed", None, *permutation)
+    arguments = grouped_gemm.inputs(shared, product, "up", 37, 2, "skewed", None, *permutation)
     tiling = Tiling(16, 64, 128, 4, 3, flatten=True, programs_per_sm=1, gather_first=gather_first)
-    configs = allowed("dW", permutation, tiling)
+    configs = allowed(product, permutation, tiling)
     assert len(configs) == (8 if gather_first else 4)
     for config in configs:
-        assert_right(arguments, "dW", config)
+        assert_right(arguments, product, config)
 
 
 @pytest.mark.parametrize("tma", [False, True])
@@ -177,6 +184,8 @@ def test_all_three_compile_for_sm_90(tmp_path):
         for product, tile in tiles.items()
         for permutation in PERMUTATIONS[: 3 if product == "dW" else 2]
     ]
+    product, permutation, flattened = launches[-1]
+    launches.append((product, permutation, flattened | {"flatten": False}))  # dW has a loop of its own for each
     script = COMPILE.format(tests=str(ROOT / "tests"), launches=launches)
     found = json.loads(python(script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
     for has_wgmma, has_tma, shared, copies in found:
