@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from kexp.core.folder import find_runs
-from kexp.core.point import spell
-from kexp.results.grids import markdown
+from kexp.core.point import format_pairs
 from kexp.results.run import Run
+from kexp.results.tabular import markdown
 
 
 def kind(run: Run) -> str:
@@ -31,7 +31,7 @@ def main(paths: list[Path]) -> None:
             own, torch_us, share = result.winner.time, result.winner.baseline_us, result.ceiling_share or 0
             speedups[kind(run)].append(torch_us / own)
             figures = [f"{own:,.1f}", f"{torch_us:,.1f}", f"{torch_us / own:.2f}x", f"{share:.0%}"]
-            rows.append([run.name, spell(result.row.case), *figures])
+            rows.append([run.name, format_pairs(result.row.case), *figures])
     print(markdown(["run", "case", "kexp (us)", "torch (us)", "speed-up", "of ceiling"], rows))
     for name, ratios in speedups.items():
         print(f"{name}: {geometric_mean(ratios):.3f}x over {len(ratios)} cases, and {min(ratios):.3f}x at worst")

@@ -15,13 +15,13 @@ from common import MIXTRAL_TP4
 from triton.runtime.cache import triton_key
 
 from kexp.bench.kernel.scheduler import Scheduler
-from kexp.cli.groups import CONF
-from kexp.cli.yamlfile import read_yaml
+from kexp.config.blocks.space import parse_space
+from kexp.config.groups import CONF
+from kexp.config.yamlfile import read_yaml
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.point import Point
 from kexp.core.problem import Problem
 from kexp.core.processes import usable_cores
-from kexp.core.space_yaml import parse_space
 from kexp.hardware.choose import parse_hardware
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import BATCH_SIZES
 
-from kexp.tables.moe import KNOBS
+from kexp.engines.moe.file import KNOBS
 
 SIZES = (35_000, 175_000, 350_000)
 REPEATS = 5

@@ -11,8 +11,8 @@ from statistics import geometric_mean
 from common import RECORDINGS
 
 from kexp.core.point import Point
-from kexp.results.grids import markdown
 from kexp.results.run import Run
+from kexp.results.tabular import markdown
 
 HEADER = ["batch", "length", "kexp", "floor", "torch", "vLLM", "retuned", "over vLLM", "over retuned"]
 

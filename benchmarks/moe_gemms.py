@@ -14,10 +14,10 @@ import torch
 from common import moe_layers
 
 import kexp
-from kexp.bench.kernel.timers import DeviceTimer, Launch
+from kexp.bench.kernel.timers import DeviceTimer, TimedCall
 from kexp.bench.replay import Recording
 from kexp.core.standings import Standings
-from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate
+from kexp.kernels._moe.steps import expert_gemm, group_pairs, silu_gate
 
 
 def gemms_us(timer: DeviceTimer, arguments: tuple[torch.Tensor, ...], config: dict[str, int]) -> float:
@@ -26,7 +26,7 @@ def gemms_us(timer: DeviceTimer, arguments: tuple[torch.Tensor, ...], config: di
     groups = group_pairs(experts, len(w1), block_m)
     first = partial(expert_gemm, x, w1, groups, weights, False, *tiling)
     second = partial(expert_gemm, silu_gate(first()), w2, groups, weights, True, *tiling)
-    return sum(median(timer.sample([Launch(gemm, lambda: None)] * 9)) for gemm in (first, second))
+    return sum(median(timer.sample([TimedCall(gemm, lambda: None)] * 9)) for gemm in (first, second))
 
 
 def main(run: Path, recording: Path) -> None:

@@ -15,10 +15,11 @@ from kexp.core.experiment import Experiment, Hardware, Search
 from kexp.core.journal import Journal
 from kexp.core.space import Space
 from kexp.core.standings import Standings
-from kexp.results.grids import markdown
-from kexp.runner import Runner
+from kexp.jobs.runner import Runner
+from kexp.results.tabular import markdown
 from kexp.search.plan import Plan
 from kexp.search.strategies import strategy_maker
+from kexp.tables.table import GivenTables
 
 BUDGETS = (24, 48, 96, 192)
 SEEDS = range(5)
@@ -26,7 +27,7 @@ SEEDS = range(5)
 
 def slowdowns(recording: Recording, search: Search, seed: int) -> list[float]:
     experiment = Experiment(Hardware("auto"), None, Space(), recording.cases, search=search, seed=seed)
-    plan = Plan(experiment, bench := ReplayBench(recording, None), None, None)
+    plan = Plan(experiment, bench := ReplayBench(recording, None), GivenTables())
     with tempfile.TemporaryDirectory() as folder, Journal(Path(folder, "trials.jsonl"), bench.timer) as journal:
         Runner(plan, bench, strategy_maker(search)(plan.problem, seed), journal).run()
     found, recorded = Standings(journal.trials), Standings(recording.trials)

@@ -13,14 +13,14 @@ import torch
 from common import MIXTRAL_TP4, moe_layers
 from torch.profiler import ProfilerActivity, profile
 
-from kexp.bench.kernel.timers import DeviceTimer, Launch
+from kexp.bench.kernel.timers import DeviceTimer, TimedCall
 from kexp.kernels import fused_moe
 
 REPEATS = 15
 FIRST, LAST = "_group_pairs", "_sum_pairs"
 
 
-def cupti_times(timer: DeviceTimer, launch: Launch) -> tuple[float, float]:
+def cupti_times(timer: DeviceTimer, launch: TimedCall) -> tuple[float, float]:
     """The median span of a call, and the median sum of its kernels' own times."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         timer.sample([launch] * REPEATS)
@@ -37,7 +37,7 @@ def cupti_times(timer: DeviceTimer, launch: Launch) -> tuple[float, float]:
 def main() -> None:
     timer = DeviceTimer(cold=True)
     launches = {
-        M: Launch(partial(fused_moe.run, *arguments, **fused_moe.default(M, MIXTRAL_TP4["E"])), lambda: None)
+        M: TimedCall(partial(fused_moe.run, *arguments, **fused_moe.default(M, MIXTRAL_TP4["E"])), lambda: None)
         for M, arguments in moe_layers(**MIXTRAL_TP4).items()
     }
     for launch in launches.values():

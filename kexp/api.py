@@ -1,21 +1,52 @@
-"""What a server calls: load a table, and pin a kernel to it."""
+"""kexp's public functions. The heavy floors are imported only when a function that needs them is called."""
 
 import os
-import re
-import sys
 from collections.abc import Callable, Mapping
-from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from kexp.core.errors import InputError
-from kexp.core.point import spell
-from kexp.tables.loader import has_shape, is_for_device, pick_table, read_or_fall_back
+from kexp.engines.loader import load_for_this_machine
 from kexp.tables.pinning import Pin
 from kexp.tables.steering import Steering
 from kexp.tables.table import Table
 
+if TYPE_CHECKING:
+    from kexp.results.view import Results
+
 TritonKernel = TypeVar("TritonKernel")
+
+
+def run(*words: str | os.PathLike[str]) -> "Results":
+    """Run an experiment, a sweep or a suite. The words are those of `kexp run`, one to an argument.
+
+    Bad input raises InputError. A job that runs and fails does not raise: `ok` is then false in the results.
+    """
+    from kexp.cli.console import showing_events
+    from kexp.cli.run import parse_options, run_parser
+    from kexp.core.folder import runs_under
+    from kexp.results.run import Run
+    from kexp.results.view import Results
+    from kexp.sweeps.isolated import run_isolated
+
+    def refuse(message: str) -> NoReturn:
+        raise InputError(message)
+
+    parser = run_parser()
+    parser.error = refuse  # type: ignore[method-assign]
+    if not all(isinstance(word, str | os.PathLike) for word in words):
+        refuse(f"kexp.run takes the words of a command as text, one to an argument; got {words!r:.100}")
+    with showing_events():
+        finished = run_isolated(parse_options([os.fspath(word) for word in words], parser))
+    runs = [Run.read(folder) for job in finished.jobs for folder in runs_under(job.absolute())]
+    return Results(finished.folder, runs, ok=finished.status == 0)
+
+
+def open_run(path: str | os.PathLike[str]) -> "Results":
+    """Open the results in a run folder, or in a parent of several. The runs need not be finished."""
+    from kexp.results.view import Results
+
+    return Results.open(Path(path).expanduser().absolute())
 
 
 def load_table(path: str | os.PathLike[str], *, device: str | None = None, strict: bool = False, **shape: Any) -> Table:
@@ -24,18 +55,7 @@ def load_table(path: str | os.PathLike[str], *, device: str | None = None, stric
     A table from another GPU or Triton version warns once, and so does a lookup that falls back to the default.
     With `strict`, each raises a LookupError. `device` is a GPU's name, where it is not this machine's.
     """
-    path, triton = Path(path).expanduser(), _triton_version()
-    device = device or _device_name(ask_driver=strict or path.is_dir())
-    table = pick_table(path, shape, device, triton, strict) if path.is_dir() else read_or_fall_back(path, strict)
-    if shape and not path.is_dir() and not has_shape(table, shape):
-        raise InputError(f"{path} was not tuned for {spell(shape)}")
-    table.strict = strict
-    tuned_on, tuned_with = table.provenance.get("device"), table.provenance.get("triton")
-    if device and tuned_on and not is_for_device(table, device):
-        table.complain("device", f"{table.name} was tuned on {tuned_on}, and this is {device}")
-    if triton and tuned_with and str(tuned_with).partition("+")[0] != triton:
-        table.complain("triton", f"{table.name} was tuned with Triton {tuned_with}, and this is {triton}")
-    return table
+    return load_for_this_machine(Path(path).expanduser(), shape, device, strict)
 
 
 def pin(
@@ -55,25 +75,3 @@ def pin(
     steering = Steering(kernel)
     steering.choose = Pin(steering, table, case)
     return kernel
-
-
-def _device_name(ask_driver: bool) -> str | None:
-    """Starting NVML costs more than all the rest of a first lookup, so it is asked only when the answer decides."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        return str(torch.cuda.get_device_name())
-    if not ask_driver and not torch:
-        return None
-    from kexp.hardware.detect import visible_gpus
-
-    return next((gpu.name for gpu in visible_gpus()), None)
-
-
-def _triton_version() -> str | None:
-    """Without importing Triton."""
-    if triton := sys.modules.get("triton"):
-        return str(triton.__version__).partition("+")[0]
-    spec = PathFinder.find_spec("triton")
-    source = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
-    found = re.search(r"__version__ = ['\"]([^'\"+]+)", source)
-    return found[1] if found else None

@@ -10,8 +10,8 @@ import pytest
 from filelock import FileLock
 
 from kexp.cli.main import main
+from kexp.engines.moe.interface import INTERFACES
 from kexp.hardware.detect import visible_gpus
-from kexp.kernels.engines.package import INTERFACES
 
 HAS_GPU = bool(visible_gpus())
 # Triton reads this when it is imported, so it is settled before any test is collected.

@@ -1,14 +1,16 @@
 """The docs' `sh` blocks hold the commands that need no GPU. They run here, in order, page by page."""
 
+import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 from helpers import QUIET, ROOT
 
-from kexp.cli.groups import CONF
+from kexp.config.groups import CONF
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,3 +41,18 @@ def test_every_key_is_documented():
         f"{key}.{sub}" if sub else key for key, subs in config.items() for sub in (subs if type(subs) is dict else [""])
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_the_notebook_tunes_plots_and_looks_up_in_a_real_kernel(monkeypatch):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    Path("experiments").symlink_to(ROOT / "experiments")
+    Path("docs").mkdir()
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    notebook = nbformat.read(ROOT / "docs" / "notebook.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": "docs"}}).execute()
+    tuned, frame, plot, lookup = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    assert "The table is outputs/notebook/table.json" in "".join(output.get("text", "") for output in tuned)
+    assert tuned[-1].data["text/plain"] == "True"
+    assert "config.BLOCK" in frame[0].data["text/html"]
+    assert "image/png" in plot[-1].data
+    assert "match='nearest'" in lookup[0].data["text/plain"]

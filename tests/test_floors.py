@@ -1,8 +1,10 @@
-"""What import-linter cannot say: the floors that servers import use only the standard library."""
+"""The rules of the layout that import-linter cannot state."""
 
 import ast
 import json
+import re
 import sys
+from collections import Counter
 
 import pytest
 from helpers import DATA, ROOT, python
@@ -20,3 +22,27 @@ def test_a_lookup_loads_nothing_heavy():
     lookup = f"kexp.load_table({str(DATA / 'format_1' / 'run')!r}).lookup(M=3)"
     loaded = json.loads(python(f"import json, sys, kexp; {lookup}; print(json.dumps(list(sys.modules)))"))
     assert not {"torch", "triton", "numpy", "pandas", "hydra", "omegaconf", "mlflow", "yaml"} & set(loaded)
+
+
+@pytest.mark.parametrize("words", [["--help"], ["run", "--help"]], ids=" ".join)
+def test_help_loads_nothing_heavy(words):
+    script = "import atexit, sys; from kexp.cli.main import main; atexit.register(lambda: print(*sys.modules))"
+    script += f"; main({words})"
+    assert not {"torch", "numpy", "hydra", "yaml", "rich", "psutil"} & set(python(script).splitlines()[-1].split())
+
+
+def test_no_two_classes_have_one_name():
+    names = [node.name.lstrip("_") for _, node in source_nodes() if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_only_the_engines_own_code_knows_their_names():
+    allowed = ("engines", "vllm_moe.py", "sglang_moe.py")
+    named = re.compile(r"(vllm|sglang|trtllm|tensorrt_llm)(_moe)?")
+    texts = [(path, node.value) for path, node in source_nodes() if isinstance(node, ast.Constant)]
+    assert [path for path, text in texts if named.fullmatch(str(text)) and not set(allowed) & set(path.parts)] == []
+
+
+def source_nodes():
+    paths = (ROOT / "kexp").rglob("*.py")
+    return [(path.relative_to(ROOT), node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]

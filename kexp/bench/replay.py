@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from kexp.core.errors import InputError, near_miss
-from kexp.core.fields import whole
+from kexp.core.fields import parse_number
 from kexp.core.files import read_text
-from kexp.core.point import Case, Config, Point, freeze, spell
-from kexp.core.roles import CaseFacts
+from kexp.core.point import Case, Config, Point, format_pairs, freeze
+from kexp.core.protocols import CaseFacts, Description
 from kexp.core.space import Space
 from kexp.core.trial import Phase, Status, Timer, Trial
 
@@ -26,14 +26,14 @@ WINDOW = 18  # configs under way at once, as on a host with 16 cores
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 
-Outcome: TypeAlias = float | Status  # the time, or how it failed
+TimeOrFailure: TypeAlias = float | Status  # the time, or how it failed
 
 
 class Recording:
     """A CSV with the columns `case.NAME`, `config.NAME`, `status`, `time_us` and `incumbent`."""
 
     def __init__(self, path: Path) -> None:
-        self.outcomes: dict[Case, dict[Config, Outcome]] = defaultdict(dict)
+        self.outcomes: dict[Case, dict[Config, TimeOrFailure]] = defaultdict(dict)
         self.incumbents: dict[Case, Config] = {}
         self.timer = Timer.REPLAY
         self._parse(path, text := read_text(path))
@@ -57,7 +57,7 @@ class Recording:
         delimiter = max(",;\t", key=lines[top].count)  # a spreadsheet saves whichever its locale prefers
         reader = csv.reader(io.StringIO("\n".join(lines[top:])), delimiter=delimiter, skipinitialspace=True)
         try:
-            layout = _Layout(_header(next(reader, [])), delimiter)
+            layout = _CsvColumns(_header(next(reader, [])), delimiter)
             for cells in reader:
                 if "".join(cells).strip():
                     self._add(layout, cells)
@@ -65,18 +65,20 @@ class Recording:
         except (ValueError, csv.Error) as error:
             raise InputError(f"{path}, line {top + max(reader.line_num, 1)}: {error}") from None
 
-    def _add(self, layout: "_Layout", cells: list[str]) -> None:
+    def _add(self, layout: "_CsvColumns", cells: list[str]) -> None:
         layout.check_width(cells)
         case, config, outcome = layout.case(cells), layout.config(cells), layout.outcome(cells)
         if self.outcomes[case].setdefault(config, outcome) != outcome:
-            raise ValueError(f"{spell(config)} at {spell(case)} is recorded twice, with different results")
+            raise ValueError(
+                f"{format_pairs(config)} at {format_pairs(case)} is recorded twice, with different results"
+            )
         if _cell(layout.text(cells, "incumbent")) in (1, "yes"):
             self.incumbents[case] = config
         if layout.text(cells, "timer") == "interpreter":
             self.timer = Timer.INTERPRETER
 
 
-class _Layout:
+class _CsvColumns:
     """Which column holds what. Each case and config recurs many times, and is parsed once."""
 
     def __init__(self, header: list[str], delimiter: str) -> None:
@@ -92,7 +94,7 @@ class _Layout:
     def text(self, cells: list[str], name: str) -> str:
         return cells[self._places[name]].strip() if name in self._places else ""
 
-    def outcome(self, cells: list[str]) -> Outcome:
+    def outcome(self, cells: list[str]) -> TimeOrFailure:
         time = self.text(cells, "time_us")
         if self._delimiter != ",":
             self._times.append(time)
@@ -144,7 +146,7 @@ def _cell(text: str) -> Any:
         return freeze(json.loads(text))
     if text.startswith("'"):  # how a spreadsheet is told that a cell is text
         return text[1:]
-    return WORDS.get(text.lower(), whole(text))
+    return WORDS.get(text.lower(), parse_number(text))
 
 
 def _time(text: str, delimiter: str) -> float:
@@ -164,8 +166,8 @@ class ReplayBench:
         self._recording = recording
         self._under_way: deque[list[Trial]] = deque()
         self.timer = recording.timer
-        self.own_space = recording.space
-        self.provenance = {"device": device_name, "timing": "replay", "recording_hash": recording.digest}
+        provenance = {"device": device_name, "timing": "replay", "recording_hash": recording.digest}
+        self.description = Description(provenance, recording.space)
 
     def survey(self, case: Case) -> CaseFacts:
         return CaseFacts(self._recording.incumbents.get(case), allowed=tuple(self._recording.outcomes[case]))

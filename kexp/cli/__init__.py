@@ -1,1 +1,1 @@
-"""The commands. This floor wires the others together, and alone imports Hydra and OmegaConf."""
+"""The commands: their flags, and the printing of what the floors below have to say."""

@@ -3,36 +3,38 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from kexp.audit import content, naming
+from kexp.audit.check import check_table
 from kexp.audit.fit import Fitter
-from kexp.audit.server_log import check_log
-from kexp.audit.subject import Finding, Level, Subject
-from kexp.cli.groups import Groups, add_config_dir
-from kexp.cli.main import command_parser, report
-from kexp.cli.model import load_model
-from kexp.core.errors import InputError
+from kexp.cli.main import add_config_dir, command_parser
+from kexp.config.groups import ConfigGroups
+from kexp.core.errors import InputError, report
 from kexp.core.experiment import Hardware
 from kexp.core.files import read_text
 from kexp.core.layout import TABLE
+from kexp.engines.findings import Deployment, Finding, Level
+from kexp.engines.loader import read_table, table_files
+from kexp.engines.registry import ENGINES
 from kexp.hardware.choose import describe
 from kexp.hardware.detect import visible_gpus
-from kexp.kernels.engines.package import Package
-from kexp.models.engines import ENGINES
-from kexp.tables.loader import read_table, table_files
 
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     _refuse_nonsense(options)
-    groups = Groups.given(options)
-    hardware = _hardware(options.hardware, groups)
-    model = options.model and load_model(options.model, groups, tp=options.tp, ep=options.ep)
-    log = options.log and read_text(options.log, lenient=True)
+    groups = ConfigGroups.with_config_dir(options.config_dir)
+    deployment = Deployment(
+        options.triton,
+        options.engine,
+        _hardware(options.hardware, groups),
+        options.model and groups.model(options.model, tp=options.tp, ep=options.ep),
+        options.package,
+        options.log and read_text(options.log, lenient=True),
+        tuple(options.tokens or ()),
+    )
     found: dict[str, list[Finding]] = {}
     status = 0
     with closing(Fitter()) as fitter:
@@ -42,10 +44,7 @@ def main(argv: list[str]) -> int:
             except InputError as error:  # the other files are still worth checking
                 status = report(error)
                 continue
-            is_moe = "kernel" not in table.provenance and list(table.axes) == ["M"]
-            engine = (options.engine or naming.engine_of(path)) if is_moe else None
-            subject = Subject(path, table, engine, hardware, model, _package(engine, options.package), options.triton)
-            found[str(path)] = findings = list(_findings(subject, options, log, fitter))
+            found[str(path)] = findings = list(check_table(path, table, deployment, fitter))
             if not options.json:
                 print(path, *(f"  {f.level:<5} {f.topic + ':':<10}{f.text}" for f in findings), sep="\n", flush=True)
     if options.json:
@@ -85,31 +84,10 @@ def _refuse_nonsense(options: argparse.Namespace) -> None:
         raise InputError(f"--tokens must be at least 1; got {min(options.tokens)}")
 
 
-def _findings(subject: Subject, options: argparse.Namespace, log: str | None, fitter: Fitter) -> Iterator[Finding]:
-    if engine := subject.engine:
-        yield from naming.check_name(subject, engine)
-        yield from content.check_body(subject, engine)
-        yield from content.check_rows(subject, options.tokens)
-        yield from () if log is None else check_log(subject, engine, log)
-    else:
-        yield from content.check_other_table(subject)
-    yield from content.check_triton(subject)
-    yield from fitter.check(subject)
-
-
-def _hardware(name: str, groups: Groups) -> Hardware | None:
+def _hardware(name: str, groups: ConfigGroups) -> Hardware | None:
     if (hardware := groups.named_hardware(name)).name == "auto":
         return next((describe(gpu, groups.hardware()) for gpu in visible_gpus()), None)
     return None if hardware.is_interpreter else hardware
-
-
-def _package(engine: str | None, folder: Path | None) -> Package | None:
-    """An installed engine that kexp cannot drive is passed over. One that was named is not."""
-    with suppress(*([] if folder else [InputError])):
-        if engine:
-            (package := Package(engine, folder)).verify()
-            return package
-    return None
 
 
 def _files(path: Path) -> list[Path]:

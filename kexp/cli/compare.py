@@ -4,7 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from kexp.cli.main import command_parser, warn
+from kexp.cli.main import command_parser
+from kexp.core import events
 from kexp.core.errors import InputError
 from kexp.core.fields import unquote
 from kexp.core.folder import find_runs
@@ -25,7 +26,7 @@ def main(argv: list[str]) -> int:
     before, after = ([Run.read(folder) for folder in find_runs([path.expanduser()])] for path in options.runs)
     comparison = Comparison(before, after, percent / 100)
     for warning in comparison.warnings():
-        warn(warning)
+        events.warning(warning)
     print(json.dumps(list(map(_entry, comparison.lines)), indent=2) if options.json else comparison.markdown())
     return int(any(line.is_regression for line in comparison.lines))
 

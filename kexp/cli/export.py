@@ -11,7 +11,7 @@ from kexp.results.run import Run
 def main(argv: list[str]) -> int:
     parser = command_parser("export", "kexp export outputs/fused_moe-mixtral_8x7b-tp4 --format vllm --to tuned/")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a parent of several")
-    parser.add_argument("--format", required=True, choices=FORMATS)
+    parser.add_argument("--format", required=True, metavar="NAME | FILE.py", help=f"{', '.join(FORMATS)}, or your own")
     parser.add_argument("--to", required=True, type=Path, metavar="DIR")
     options = parser.parse_intermixed_args(argv)
     runs = [Run.read(folder) for folder in find_runs(options.runs)]

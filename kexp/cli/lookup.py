@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kexp.api import load_table
 from kexp.cli.main import command_parser
 from kexp.core.errors import InputError
 from kexp.core.fields import unquote
+from kexp.engines.loader import load_for_this_machine
 
 
 def main(argv: list[str]) -> int:
@@ -16,7 +16,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("case", nargs="*", metavar="name=value")
     parser.add_argument("--exact", action="store_true", help="fail unless the table has this very case")
     options = parser.parse_intermixed_args(argv)
-    table, case = load_table(options.table), dict(map(_assignment, options.case))
+    table, case = (
+        load_for_this_machine(options.table.expanduser(), {}, None, False),
+        dict(map(_assignment, options.case)),
+    )
     if table.provenance.get("timer") == "interpreter":
         table.complain("timer", f"{table.name} was timed in Triton's interpreter, and says nothing of any GPU")
     print(json.dumps((table.exact if options.exact else table.lookup)(**case)._asdict()))

@@ -6,11 +6,13 @@ import io
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
-from kexp.core.errors import InputError, KexpError, suggest
+from kexp.cli.console import showing_events
+from kexp.core import events
+from kexp.core.errors import InputError, KexpError, report, suggest
 from kexp.core.version import __version__
 
 COMMANDS = {
@@ -26,48 +28,24 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 
-_noted: set[str] = set()
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    _noted.clear()
     gc.set_threshold(100_000)  # at the default of 700, collecting takes a third of the time that a large journal does
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # an accent in a path must not end a run in an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: warn(str(message))
+    with showing_events(), events.warnings_as_events():
+        try:
             return _dispatch(arguments)
-    except KeyboardInterrupt:
-        print("kexp: interrupted", file=sys.stderr)
-        return INTERRUPTED
-    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except (KexpError, OSError) as error:
-        return report(error)
-
-
-def report(error: KexpError | OSError) -> int:
-    """Say what went wrong, and return the exit status for it."""
-    if isinstance(error, OSError):
-        kind = InputError if isinstance(error, PermissionError | FileExistsError | NotADirectoryError) else KexpError
-        error = kind(f"{error.filename or 'a file operation failed'}: {error.strerror or error}")
-    print(f"kexp: error: {error}", file=sys.stderr)
-    return error.exit_status
-
-
-def warn(message: str) -> None:
-    print(f"kexp: warning: {message}", file=sys.stderr)
-
-
-def note_once(message: str) -> None:
-    """For what every file of a suite would repeat."""
-    if message not in _noted:
-        _noted.add(message)
-        print(f"kexp: note: {message}", file=sys.stderr)
+        except KeyboardInterrupt:
+            events.status("kexp: interrupted")
+            return INTERRUPTED
+        except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (KexpError, OSError) as error:
+            return report(error)
 
 
 def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:
@@ -77,6 +55,10 @@ def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:
         epilog="\n  ".join(["examples:", *examples]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+
+
+def add_config_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
 
 
 def _dispatch(arguments: list[str]) -> int:

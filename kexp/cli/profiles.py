@@ -6,21 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kexp.cli.blame import blaming
-from kexp.cli.groups import SUFFIXES, Groups, add_config_dir
-from kexp.cli.main import command_parser, report, warn
-from kexp.cli.model import load_model
-from kexp.cli.yamlfile import read_yaml
-from kexp.core.errors import InputError, KexpError
+from kexp.cli.main import add_config_dir, command_parser
+from kexp.config.blocks.deployment import read_manifest
+from kexp.config.error_location import locating_errors
+from kexp.config.groups import SUFFIXES, ConfigGroups
+from kexp.config.yamlfile import read_yaml
+from kexp.core.errors import InputError, KexpError, report
 from kexp.core.fields import Fields
 from kexp.core.folder import find_runs
+from kexp.engines.registry import ENGINES
 from kexp.hardware.choose import deployment_gpus
 from kexp.hardware.detect import visible_gpus
-from kexp.models.derive import derive_profiles
-from kexp.models.engines import ENGINES
-from kexp.models.listing import Listing, Request, Verdict
-from kexp.models.manifests import parse_manifest
-from kexp.models.profile import Order, Profile, parse_order
+from kexp.profiles.derive import derive_profiles
+from kexp.profiles.listing import Assessment, Listing, ProfileOptions
+from kexp.profiles.profile import Profile, parse_order
 from kexp.results.measured import throughputs
 from kexp.results.run import Run
 
@@ -32,7 +31,7 @@ def main(argv: list[str]) -> int:
     listing = _listing(options)
     chosen, refusal = None, None
     try:
-        chosen = select(listing, options.select)
+        chosen = listing.choose(options.select)
     except KexpError as error:
         refusal = error
     if options.json:
@@ -41,19 +40,6 @@ def main(argv: list[str]) -> int:
     else:
         print(*_lines(listing, chosen), sep="\n", flush=True)
     return report(refusal) if refusal else 0
-
-
-def select(listing: Listing, name: str | None) -> Profile:
-    verdict = listing.select(name)
-    if verdict.cause:
-        warn(f"taking {verdict.profile.description} despite {verdict.reason}. The server may fail to start.")
-    return verdict.profile
-
-
-def read_manifest(path: Path) -> tuple[list[Profile], Order]:
-    content = read_yaml(path, as_text=True)
-    with blaming(path):
-        return parse_manifest(content)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,7 +72,7 @@ def _listing(options: argparse.Namespace) -> Listing:
         {f"--{name.replace('_', '-')}": getattr(options, name) for name in ("gpus", "nodes", "kv_tokens")}, ""
     )
     per_node, nodes, kv_tokens = map(counts.integer, counts.values)
-    groups = Groups.given(options)
+    groups = ConfigGroups.with_config_dir(options.config_dir)
     hardware = groups.named_hardware(options.hardware)
     here = visible_gpus() if hardware.name == "auto" else []
     gpus = [] if hardware.is_interpreter else deployment_gpus(hardware, here, per_node, nodes)
@@ -97,17 +83,17 @@ def _listing(options: argparse.Namespace) -> Listing:
             raise InputError("--precision and --kv-tokens are for profiles derived from a model, not for a manifest's")
     else:
         precisions = [name for names in options.precision for name in names.split(",")]
-        model = load_model(options.source, groups)
+        model = groups.model(options.source)
         profiles, order = derive_profiles(model, options.engine, len(gpus), precisions, kv_tokens), {}
     if options.order:
         stated = Fields(read_yaml(options.order), "")
-        with blaming(options.order):
+        with locating_errors(options.order):
             order = parse_order(stated.section("order") if "order" in stated.values else stated)
     if options.measured:
         profiles = _with_measurements(profiles, options.measured)
         order = {"tokens_per_s": lambda rate: -(rate or 0), **order}
     return Listing(
-        profiles, order, gpus, Request(options.lora, options.stripped, options.allow_low_memory, options.force)
+        profiles, order, gpus, ProfileOptions(options.lora, options.stripped, options.allow_low_memory, options.force)
     )
 
 
@@ -126,18 +112,18 @@ def _with_measurements(profiles: list[Profile], paths: list[Path]) -> list[Profi
     return [replace(profile, tokens_per_s=best(profile)) for profile in profiles]
 
 
-def _entry(verdict: Verdict) -> dict[str, str]:
-    return {"id": verdict.profile.id, "description": verdict.profile.description, "reason": verdict.reason}
+def _entry(assessment: Assessment) -> dict[str, str]:
+    return {"id": assessment.profile.id, "description": assessment.profile.description, "reason": assessment.reason}
 
 
 def _lines(listing: Listing, chosen: Profile | None) -> Iterator[str]:
     yield "GPUs:"
     yield from (f"  {line}" for line in listing.describe_gpus())
     for name, title in SECTIONS.items():
-        verdicts = listing.section(name)
-        yield f"{title}:" if verdicts else f"{title}: none"
-        yield from (f"  {_label(v.profile)}: {v.reason}" for v in verdicts if not v.profile.lora)
-        if nested := [f"    {_label(v.profile)}: {v.reason}" for v in verdicts if v.profile.lora]:
+        assessments = listing.section(name)
+        yield f"{title}:" if assessments else f"{title}: none"
+        yield from (f"  {_label(v.profile)}: {v.reason}" for v in assessments if not v.profile.lora)
+        if nested := [f"    {_label(v.profile)}: {v.reason}" for v in assessments if v.profile.lora]:
             yield from ["  With LoRA:", *nested]
     if chosen:
         yield f"Selected: {_label(chosen)}"

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from kexp.cli.main import command_parser, report
-from kexp.core.errors import KexpError
+from kexp.cli.main import command_parser
+from kexp.core.errors import KexpError, report
 from kexp.core.folder import find_runs, runs_under
 from kexp.core.layout import SUITE
 from kexp.results.store import DEFAULT_FOLDER, Store

@@ -87,7 +87,7 @@ class Constraint:
                 raise self._error(f"names '{name}', which is no knob, case axis or setting. {suggest(name, known)}")
 
     def _error(self, problem: str) -> InputError:
-        return InputError(f"constraint '{self.text}' {problem}")
+        return InputError(f"constraint '{self.text}' {problem}", quote=self.text)
 
     def _build(self, node: ast.expr, depth: int) -> Term:
         if depth > MAX_DEPTH:

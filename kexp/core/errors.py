@@ -1,6 +1,11 @@
 """The errors that kexp raises on purpose. Anything else is a bug, and keeps its traceback."""
 
+import os
 from collections.abc import Iterable
+
+from kexp.core import events
+
+RESUME = "Run the same command to resume."
 
 
 class KexpError(Exception):
@@ -10,9 +15,19 @@ class KexpError(Exception):
 
 
 class InputError(KexpError, ValueError):
-    """A file, key or argument is wrong."""
+    """A file, key or argument is wrong.
+
+    To find the line of YAML at fault, kexp looks for the dotted `key`, or else for the text `quote`. An error that
+    gives its own line says in which `file`.
+    """
 
     exit_status = 2
+
+    def __init__(
+        self, *args: object, key: str | None = None, quote: str | None = None, file: os.PathLike[str] | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.key, self.quote, self.file = key, quote, file
 
 
 class NotApplicableError(InputError):
@@ -31,6 +46,19 @@ class NoConfigError(KexpError, LookupError):
 
 class TableWarning(UserWarning):
     """A table answered with a fallback, or was tuned on other hardware or software."""
+
+
+def as_kexp_error(error: KexpError | OSError) -> KexpError:
+    if isinstance(error, KexpError):
+        return error
+    kind = InputError if isinstance(error, PermissionError | FileExistsError | NotADirectoryError) else KexpError
+    return kind(f"{error.filename or 'a file operation failed'}: {error.strerror or error}")
+
+
+def report(error: KexpError | OSError) -> int:
+    """Emit an error that does not stop the command, and return the exit status that it calls for."""
+    events.error(str(error := as_kexp_error(error)))
+    return error.exit_status
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 from kexp.core.point import Case, Config, Point
 from kexp.core.serving import Serving
 from kexp.core.space import Space
+from kexp.core.trial import TimeLimit
+
+FILE_SUFFIX = "_file"  # a kernel setting whose name ends in this is a path
 
 
 @dataclass(frozen=True)
@@ -16,18 +19,18 @@ class Hardware:
     pci_id: str | None = None
     vendor: str = "nvidia"
     capability: int | None = None
-    """Major and minor together: 90 for Hopper."""
+    """The compute capability, with major and minor together: 90 for Hopper."""
     shared_memory: int | None = None
     """Bytes that one block may use."""
     sms: int | None = None
     memory_gb: float | None = None
     bandwidth_tb_s: float | None = None
     tflops: float | None = None
-    """Dense 16-bit matrix rate."""
+    """The rate of dense 16-bit matrix products."""
     slurm: Point = field(default_factory=Point)
     """Settings of Hydra's Slurm launcher that get this card."""
     uuid: str | None = None
-    """Set once a card of this machine is chosen."""
+    """It is set once a card of this machine has been chosen."""
 
     @property
     def is_interpreter(self) -> bool:
@@ -56,10 +59,14 @@ class Kernel:
     draws: int = 1
     engine: str | None = None
     """The engine whose own kernel it is."""
+    family: str | None = None
+    """The family of tables that the engine loads for it."""
+    wants_follow_up: bool = False
+    """Whether to run the family's follow-up job too, where the engine reads that job's table."""
     given: Point = field(default_factory=Point)
     """What kexp worked out for it. Its functions may ask for these, as for settings, but no report shows them."""
     file_hashes: Point = field(default_factory=Point)
-    """Of the files that its settings name."""
+    """The hash of each file that a setting names."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,10 @@ class Search:
     max_configs: int | None = None
     max_seconds: float | None = None
     between_keys: bool = False
+    source: str | None = None
+    """The Python file or module of a strategy that is not shipped."""
+    settings: Point = field(default_factory=Point)
+    """What that strategy gets by name."""
 
 
 @dataclass(frozen=True)
@@ -84,16 +95,16 @@ class Method:
     compile_workers: int | None = None
     warmup_rounds: int = 0
     rounds: int | None = None
-    """Of the finals. By default, as many as the kernel's speed allows."""
+    """The rounds of the finals. By default there are as many as the kernel's speed allows."""
     repeats: int = 1
     """Launches that each of those rounds takes the mean of."""
     takes_mean: bool = False
-    """Over the rounds, in the median's place."""
+    """Whether a time is the mean of the rounds, and not their median."""
     start_s: float = 600.0
 
     @property
     def sampling(self) -> str:
-        """What differs from the default, in words."""
+        """How the sampling differs from the default, in words."""
         counts = {
             "warm-up rounds": self.warmup_rounds,
             "rounds": self.rounds,
@@ -102,24 +113,27 @@ class Method:
         return "".join(f", {count} {what}" for what, count in counts.items() if count) + ", mean" * self.takes_mean
 
     @property
-    def timeout_reasons(self) -> tuple[str, ...]:
-        """What a trial says when it passes each limit."""
-        limits_s = {"compiling": self.compile_s, "running": self.run_s, "starting": self.start_s}
-        return tuple(f"{stage} took longer than {limit_s:g} s" for stage, limit_s in limits_s.items())
+    def time_limits(self) -> tuple[TimeLimit, TimeLimit, TimeLimit]:
+        """The limits on compiling, on running and on starting a server."""
+        return (
+            TimeLimit("compiling", self.compile_s),
+            TimeLimit("running", self.run_s),
+            TimeLimit("starting", self.start_s),
+        )
 
 
 @dataclass(frozen=True)
 class Experiment:
     hardware: Hardware
     kernel: Kernel | None
-    """A server and a replay go without."""
+    """A serving sweep has no kernel, and a replay needs none."""
     space: Space
     cases: tuple[Case, ...]
     model: str | None = None
     sharding: Point = field(default_factory=Point)
     shapes: Point = field(default_factory=Point)
     labels: Point = field(default_factory=Point)
-    """For the provenance alone: the engine, the profile, the file that it came from, and the like."""
+    """What goes only into the provenance: the engine, the profile, the file that it came from, and the like."""
     search: Search = Search()
     method: Method = Method()
     seed: int = 0

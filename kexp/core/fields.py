@@ -13,14 +13,14 @@ class Fields:
 
     def __init__(self, content: object, path: str, known: Collection[str] | None = None) -> None:
         if content is not None and not isinstance(content, Mapping):
-            raise InputError(f"{path} must be a mapping of keys to values; got {content!r}")
+            raise InputError(f"{path} must be a mapping of keys to values; got {content!r}", key=path)
         self.path = path
         self.values: dict[str, Any] = {str(key): value for key, value in (content or {}).items()}
         for key in self.values:
             if known is not None and key not in known:
                 block, dot, inner = key.partition(".")
                 nested = f"In a file, write {block}: {{{inner}: ...}}." if dot and block in known else None
-                raise InputError(f"unknown key '{self.name(key)}'. {nested or suggest(key, known)}")
+                raise InputError(f"unknown key '{self.name(key)}'. {nested or suggest(key, known)}", key=self.name(key))
 
     def name(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key
@@ -34,10 +34,10 @@ class Fields:
     def require(self, *keys: str) -> None:
         for key in keys:
             if self.get(key) is None:
-                raise InputError(f"{self.name(key)} is missing")
+                raise InputError(f"{self.name(key)} is missing", key=self.name(key))
 
     def refuse(self, key: str, rule: str) -> InputError:
-        return InputError(f"{self.name(key)} must be {rule}; got {self.get(key)!r}")
+        return InputError(f"{self.name(key)} must be {rule}; got {self.get(key)!r}", key=self.name(key))
 
     def integer(self, key: str, least: int = 1) -> int | None:
         value = self._unquoted(key)
@@ -95,7 +95,7 @@ def unquote(value: Any) -> Any:
     return value
 
 
-def whole(value: Any) -> Any:
-    """As `unquote`, with 12.0 as 12: spreadsheets and some JSON writers add the point, and Triton refuses it."""
+def parse_number(value: Any) -> Any:
+    """Like `unquote`, but 12.0 becomes 12: spreadsheets and some JSON writers add the point, and Triton refuses it."""
     value = unquote(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

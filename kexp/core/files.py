@@ -1,6 +1,5 @@
 """Every file is read and replaced through here, so encodings and crash safety are handled once."""
 
-import codecs
 import json
 import os
 import re
@@ -35,16 +34,9 @@ def _gunzip(data: bytes) -> bytes:
     return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
 
 
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, UTF-16 shows in the zero byte beside each ASCII letter.
-    return "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-16-be" if data[0:3:2] == b"\0\0" else "utf-8-sig"
-
-
 def _decode(data: bytes, path: Path, lenient: bool) -> str:
     try:
-        return data.decode(_encoding(data), "replace" if lenient else "strict")
+        return data.decode(json.detect_encoding(data), "replace" if lenient else "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -92,7 +84,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _first_repeat(text: str) -> tuple[str, int]:
-    """Found by a scan of its own, since the json module gives its hook no position."""
+    """The first repeated key and its position. It takes a scan, since json gives its hook no position."""
     open_objects: list[set[str]] = []
     for token in re.finditer(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]', text):
         if token[0] == "{":
@@ -107,12 +99,16 @@ def _first_repeat(text: str) -> tuple[str, int]:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file atomically: a reader, or a crash, sees the old content or the new and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

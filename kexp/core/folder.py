@@ -18,14 +18,14 @@ CONTENTS = (
     layout.SUMMARY,
     layout.RESULTS,
     layout.AUTOTUNE,
-    layout.DOWN,
+    *layout.FOLLOW_UPS,
     layout.SERVERS,
 )
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel drops the lock however this process ends, so none is ever stale."""
+    """Hold the folder's lock. Linux drops it however this process ends, so it is never stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / layout.LOCK).open("a")
@@ -48,6 +48,8 @@ def set_aside(folder: Path, names: Collection[str] = CONTENTS) -> Path | None:
     # The manifest is copied first and removed last, so a crash leaves no journal without one.
     if manifest.exists():
         shutil.copy2(manifest, sibling)
+        if (inputs := folder / layout.INPUTS).is_dir():  # it stays too, since the new run may be reading from it
+            shutil.copytree(inputs, sibling / layout.INPUTS, symlinks=True)
     for path in present:
         shutil.move(path, sibling)
     manifest.unlink(missing_ok=True)

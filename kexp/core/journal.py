@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +10,7 @@ from typing import Any, Self
 from kexp.core.errors import InputError
 from kexp.core.files import check_format
 from kexp.core.point import Point, point
-from kexp.core.trial import Gain, Phase, Status, Timer, Trial, Verdict
+from kexp.core.trial import Gain, Phase, Status, TimeLimit, Timer, Trial, Verdict
 
 FORMAT = 1
 STATUSES, PHASES = {str(one): one for one in Status}, {str(one): one for one in Phase}  # five times as fast as a call
@@ -60,7 +61,7 @@ def _read(path: Path) -> tuple[list[Trial], int]:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    record = json.loads(line.decode("utf-8-sig" if number == 1 else "utf-8"))
+                    record = json.loads(line)
                     check_format(record["format"], FORMAT, path)
                     trials.append(_decode(record, known))
             except InputError:
@@ -87,6 +88,7 @@ def _encode(trial: Trial, timer: Timer) -> dict[str, Any]:
         "verdict": trial.verdict and _encode_verdict(trial.verdict),
         "metrics": trial.metrics,
         "unmet": trial.unmet or None,
+        "time_limit": trial.time_limit and trial.time_limit._asdict(),
         "timer": timer,
         "format": FORMAT,
     }
@@ -117,7 +119,16 @@ def _decode(record: dict[str, Any], known: dict[object, Point]) -> Trial:
         verdict and _decode_verdict(verdict),
         point(record["metrics"]) if "metrics" in record else None,
         tuple(record.get("unmet", ())),
+        _decode_time_limit(record) if record["status"] == Status.TIMEOUT else None,
     )
+
+
+def _decode_time_limit(record: dict[str, Any]) -> TimeLimit | None:
+    if "time_limit" in record:
+        return TimeLimit(**record["time_limit"])
+    # The first release wrote the limit only into the error, always in these words.
+    found = re.search(r"(\w+) took longer than ([\d.e+-]+) s", record.get("error") or "")
+    return TimeLimit(found[1], float(found[2])) if found else None
 
 
 def _shared(values: dict[str, Any], known: dict[object, Point]) -> Point:

@@ -21,7 +21,7 @@ class Row(NamedTuple):
     incumbent: Config | None = None
     floor_us: float | None = None
     added: bool = False
-    """kexp added it between two of the cases asked for."""
+    """Whether kexp added this case between two of those that were asked for."""
     moved_bytes: float | None = None
     retimed: Config | None = None
     """The entry of the table that is being timed again."""
@@ -32,7 +32,7 @@ class Gaps(NamedTuple):
 
     probed: int
     worst_loss: float | None
-    """None where a neighbour's config failed outright."""
+    """The worst slowdown against the best rival, or None where a neighbour's config failed outright."""
     worst_case: Case
 
 
@@ -58,6 +58,8 @@ class Manifest:
     wall_s: float | None = None
     disturbances: tuple[str, ...] = ()
     """What may have made the times untrue."""
+    command: str | None = None
+    """The latest command that worked on this run."""
 
     def write(self, path: Path) -> None:
         nested = {"rows": [row._asdict() for row in self.rows], "gaps": self.gaps and self.gaps._asdict()}

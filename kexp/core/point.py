@@ -67,10 +67,10 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def stated(values: Mapping[str, Any]) -> dict[str, Any]:
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def spell(values: Mapping[str, Any], separator: str = " ") -> str:
-    """`M=16 dtype=bf16`"""
+def format_pairs(values: Mapping[str, Any], separator: str = " ") -> str:
+    """The values as text, such as `M=16 dtype=bf16`."""
     return separator.join(f"{name}={value}" for name, value in values.items())

@@ -25,17 +25,20 @@ class Problem:
     only: Mapping[Config, Collection[Case]] | None = None
     """The cases that each config may run on, where something other than a constraint decides that."""
 
-    def validate(self) -> None:
-        """Refuse a constraint with an unknown name, and a space of which no config is left."""
+    def check_names(self) -> None:
         known = {*self.space.knobs, *self.context, *(axis for case in self.cases for axis in case)}
         for condition in self.conditions:
             condition.check_names(known)
+
+    def validate(self) -> None:
+        """Refuse a constraint with an unknown name, and a space of which no config is left."""
+        self.check_names()
         if next(self.shuffled(random.Random(0)), None) is None:
             rules = "; ".join(condition.text for condition in self.conditions)
             if self.space.size > LISTING_LIMIT:
                 advice = "A space this large is sampled, so narrow its knobs to values that can meet them."
                 raise InputError(f"none of {MAX_MISSES:,} random configs meets the constraints ({rules}). {advice}")
-            raise InputError(f"the space is empty: no config meets the constraints on any case ({rules})")
+            raise InputError(f"the space is empty: no config meets the constraints on any case ({rules})", key="space")
 
     @property
     def conditions(self) -> tuple[Constraint, ...]:

@@ -1,4 +1,4 @@
-"""Helper processes that cannot outlive kexp."""
+"""HelperProcess processes that cannot outlive kexp."""
 
 import ctypes
 import math
@@ -12,10 +12,11 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
+PATIENCE_S = 10
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-class Helper:
+class HelperProcess:
     """A fresh interpreter that runs `module.serve(connection)`, with this process at the other end."""
 
     def __init__(self, module: str, environment: dict[str, str]) -> None:
@@ -41,17 +42,25 @@ class Helper:
         return self._process.poll() is None
 
     def stop(self) -> None:
+        self.terminate()
+        self.wait(PATIENCE_S)
+        self.kill()
+
+    def terminate(self) -> None:
         self._process.terminate()
-        try:
-            self._process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
         self.connection.close()
 
 
 def enter(module: str, descriptor: int, parent: int) -> None:
-    """Where a helper starts."""
+    """This is where a helper process starts."""
     end_with(parent, signal.SIGTERM)
     import_module(module).serve(Connection(descriptor))
 

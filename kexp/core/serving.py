@@ -54,7 +54,7 @@ class Workload:
     samples: int | None
     input_len: tuple[int, int]
     output_len: tuple[int, int]
-    """Each is the least and the most."""
+    """Each of the two lengths is given as its least and its most."""
     shared_prefix: int
     vocab_size: int
     warmup: int

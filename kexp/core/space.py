@@ -79,7 +79,7 @@ class Space:
         return next((grid for grid in self.grids if config.get(self.selector) in grid[self.selector]), self.knobs)
 
     def narrow(self, config: Mapping[str, Any]) -> Config:
-        """Only the knobs, in their order. An engine's entry may hold more, such as a SPLIT_K that it ignores."""
+        """The config with only this space's knobs, in order. An engine's entry may hold more, such as SPLIT_K."""
         return Point({name: config[name] for name in self.grid_of(config) if name in config})
 
     def is_whole(self, config: Config) -> bool:
@@ -91,9 +91,11 @@ class Space:
         knobs = self.grid_of(config)
         for name in config:
             if name not in knobs:
-                raise InputError(f"{where} sets '{name}', which is not a knob. {suggest(name, knobs)}")
+                raise InputError(f"{where} sets '{name}', which is not a knob. {suggest(name, knobs)}", key=where)
         if not self.is_whole(config):
-            raise InputError(f"{where} must set every knob; it lacks {', '.join(k for k in knobs if k not in config)}")
+            raise InputError(
+                f"{where} must set every knob; it lacks {', '.join(k for k in knobs if k not in config)}", key=where
+            )
         return self.narrow(config)
 
     def without_runtime(self) -> "Space":

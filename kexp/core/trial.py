@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from kexp.core.point import Case, Config, Point
 
@@ -29,6 +30,15 @@ class Timer(StrEnum):
     SERVING = "serving"
     INTERPRETER = "interpreter"
     REPLAY = "replay"
+
+
+class TimeLimit(NamedTuple):
+    stage: str
+    """`compiling`, `running` or `starting`."""
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.stage} took longer than {self.seconds:g} s"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +76,8 @@ class Trial:
     metrics: Point | None = None
     unmet: tuple[str, ...] = ()
     """The limits that a server broke. It was measured, and cannot win."""
+    time_limit: TimeLimit | None = None
+    """The limit that a `timeout` passed."""
 
     def __post_init__(self) -> None:
         if (self.status is Status.OK) != (self.time_us is not None):

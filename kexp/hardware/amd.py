@@ -41,10 +41,11 @@ def _ask_torch() -> list[dict[str, Any]]:
                 "total_bytes": total,
                 "free_bytes": free,
                 "vendor": "amd",
+                "sms": card.multi_processor_count,
             }
         )
     return cards
 
 
 if __name__ == "__main__":
-    print(json.dumps(_ask_torch()))
+    json.dump(_ask_torch(), sys.stdout)

@@ -39,8 +39,7 @@ def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware])
     if wanted.is_interpreter:
         return wanted
     if wanted.name == "auto" and gpus:
-        stated = {name: value for name, value in vars(wanted).items() if value and name not in IDENTITY}
-        return replace(describe(gpus[0], catalogue), **stated)
+        return _with_overrides(describe(gpus[0], catalogue), wanted)
     for gpu in gpus:
         if gpu.name == wanted.device_name:
             return replace(wanted, uuid=gpu.uuid)
@@ -53,7 +52,9 @@ def choose(wanted: Hardware, gpus: Sequence[Gpu], catalogue: Sequence[Hardware])
 
 def for_planning(wanted: Hardware, catalogue: Sequence[Hardware]) -> Hardware:
     """Where nothing will be timed and there is no GPU to ask, `auto` stands for an H100."""
-    return next(known for known in catalogue if known.name == "h100") if wanted.name == "auto" else wanted
+    if wanted.name != "auto":
+        return wanted
+    return _with_overrides(next(known for known in catalogue if known.name == "h100"), wanted)
 
 
 def deployment_gpus(wanted: Hardware, here: Sequence[Gpu], per_node: int | None, nodes: int | None) -> list[Gpu]:
@@ -87,6 +88,11 @@ def describe(gpu: Gpu, catalogue: Sequence[Hardware]) -> Hardware:
         shared_memory=AMD_SHARED_MEMORY
         if gpu.vendor == "amd"
         else SHARED_MEMORY.get(gpu.capability, OTHER_SHARED_MEMORY),
+        sms=gpu.sms,
         memory_gb=round(gpu.total_bytes / 2**30),
         uuid=gpu.uuid,
     )
+
+
+def _with_overrides(card: Hardware, wanted: Hardware) -> Hardware:
+    return replace(card, **{name: value for name, value in vars(wanted).items() if value and name not in IDENTITY})

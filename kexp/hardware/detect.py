@@ -22,10 +22,11 @@ class Gpu:
     free_bytes: int
     vendor: str = "nvidia"
     clock_mhz: int | None = None
+    sms: int | None = None
 
 
 def visible_gpus() -> list[Gpu]:
-    """In the order of CUDA_VISIBLE_DEVICES. With no driver there are none."""
+    """The GPUs in the order of CUDA_VISIBLE_DEVICES. With no driver there are none."""
     with nvml_session() as nvml:
         gpus = list(_readable(nvml)) if nvml else []
     if not gpus:
@@ -55,9 +56,8 @@ def _listed(gpus: list[Gpu], listing: str) -> Iterator[Gpu]:
 
 def _readable(nvml: Any) -> Iterator[Gpu]:
     for index in range(nvml.nvmlDeviceGetCount()):
-        with suppress(
-            nvml.NVMLError
-        ):  # one that has fallen off the bus, or is another job's, is not here for CUDA either
+        # A card that has fallen off the bus, or that is another job's, is not here for CUDA either.
+        with suppress(nvml.NVMLError):
             yield _read(nvml, index)
 
 
@@ -71,10 +71,12 @@ def _read(nvml: Any, index: int) -> Gpu:
     except nvml.NVMLError:  # a card that shares the host's memory has no figure of its own
         total = free = 0
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-    clock = None
+    capability, clock, sms = 10 * major + minor, None, None
     with suppress(nvml.NVMLError):
         clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
-    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", 10 * major + minor, total, free, clock_mhz=clock)
+    with suppress(nvml.NVMLError):  # NVML counts FP32 cores, of which an SM has 64 up to the A100, and 128 since
+        sms = nvml.nvmlDeviceGetNumGpuCores(handle) // (64 if capability <= 80 else 128)
+    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", capability, total, free, clock_mhz=clock, sms=sms)
 
 
 @contextmanager

@@ -13,9 +13,12 @@ and the layer keeps vLLM's five steps, so that a table tuned on this kernel carr
 import torch
 from torch import Tensor
 
-from kexp.kernels.common import random_weights
-from kexp.kernels.moe_layer import Router, activate
-from kexp.kernels.moe_steps import expert_gemm, group_pairs, silu_gate, sum_pairs
+from kexp.kernels._common import random_weights, torch_dtype
+from kexp.kernels._moe.routing import Router, activate
+from kexp.kernels._moe.sample import EXPERTS, TOKENS, shrunk
+from kexp.kernels._moe.steps import ExpertTiles, expert_gemm, group_pairs, silu_gate, sum_pairs
+
+KEXP = {"sizes": ["M"], "strict": True}
 
 
 def shared(device: str, dtype: str, E: int, N: int, K: int, gated: bool = True) -> tuple[Tensor, Tensor]:
@@ -89,3 +92,11 @@ def cost(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, experts: Tensor) ->
     own = [count for count in experts.flatten().bincount().tolist()[: len(w1)] if count]
     parameters = w1[0].numel() + w2[0].numel()
     return 2 * sum(own) * parameters, (len(own) * parameters + 2 * x.numel()) * x.itemsize
+
+
+def sample_launch(config: dict[str, int], N: int, K: int, dtype: str, **_: object) -> None:
+    """Launch a small first GEMM, which `kexp check` compiles to see whether the config fits."""
+    tiles = ExpertTiles(torch.empty(1, dtype=torch.int32), TOKENS, 1, config["BLOCK_SIZE_M"])
+    rows = torch.empty(TOKENS, shrunk(K), dtype=torch_dtype(dtype))
+    tiling = (config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"], 1, config["num_warps"], config["num_stages"])
+    expert_gemm(rows, rows.new_empty(EXPERTS, 2 * shrunk(N), shrunk(K)), tiles, torch.empty(TOKENS), False, *tiling)

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kexp.kernels.graph_launch import Tiling, put, take
-from kexp.kernels.graph_settings import DENSE, TAKING
+from kexp.kernels._graph.launch import GraphTiling, put, take
+from kexp.kernels._graph.settings import DENSE, TAKING
+
+KEXP = {"settings": "kexp.kernels._graph.settings", "strict": True}
 
 
 class Call(NamedTuple):
@@ -82,7 +84,7 @@ def comparable(result: Tensor, call: Call) -> Tensor:
 
 
 def run(call: Call, BLOCK: int, COLUMNS: int, num_warps: int, PEEK: bool = False) -> Tensor:
-    tiling, dense = Tiling(BLOCK, COLUMNS, num_warps, PEEK), call.operator in DENSE
+    tiling, dense = GraphTiling(BLOCK, COLUMNS, num_warps, PEEK), call.operator in DENSE
     if call.operator in TAKING:
         return take(call.given, call.dim, call.ids, dense, tiling)
     return put(call.given, call.dim, call.ids, call.source, dense, call.reduce, call.include_self, tiling)

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kexp.kernels.common import random_weights, torch_dtype
-from kexp.kernels.grouped_launch import Routing, Tiling, forward, input_gradient, weight_gradient
-from kexp.kernels.moe_layer import Router
+from kexp.kernels._common import random_weights, torch_dtype
+from kexp.kernels._grouped.launch import Routing, Tiling, forward, input_gradient, weight_gradient
+from kexp.kernels._moe.routing import Router
+
+KEXP = {"sizes": ["M"], "strict": True}
 
 PRODUCTS = {"forward": forward, "dX": input_gradient, "dW": weight_gradient}
 FOLD = 8

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError
+from kexp.kernels._grouped.launch import Routing, Tiling
 from kexp.kernels.grouped_gemm import PRODUCTS, default, sort_by_expert
-from kexp.kernels.grouped_launch import Routing, Tiling
 from kexp.tables.table import Table
 
 __all__ = ["grouped_linear", "sort_by_expert"]

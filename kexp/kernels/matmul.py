@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kexp.kernels.common import banded_tile, cdiv, random_weights
+from kexp.kernels._common import banded_tile, cdiv, random_weights
+
+KEXP = {"sizes": ["M"], "strict": True}
 
 
 def shared(device: str, dtype: str, N: int, K: int) -> Tensor:

@@ -9,17 +9,20 @@ The cache has q's dtype, or is fp8 and stands for its values times `cache_scale`
 from collections.abc import Mapping, Sequence
 from functools import cache as once
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError
-from kexp.kernels.common import cdiv, next_pow2, torch_dtype
-from kexp.kernels.mla_kinds import Attention, Stage, attend
-from kexp.tables import mla
-from kexp.tables.loader import pick_table
+from kexp.engines.loader import pick_table
+from kexp.engines.mla.file import KIND
+from kexp.kernels._common import cdiv, next_pow2, torch_dtype
+from kexp.kernels._mla.kinds import Attention, Stage, attend
 from kexp.tables.table import Table
+
+KEXP = {"sizes": ["batch", "kv_len"], "strict": True}
 
 SHIPPED_TABLES = Path(__file__).with_name("mla_tables")
 LONGEST = 1.5  # ragged lengths run from half the mean to this many times it
@@ -118,10 +121,19 @@ def default(kv_len: int, VD: int, fixed_splits: int | None) -> dict[str, object]
     tiles = {"BLOCK_N": 32, "BLOCK_DIM": max(16, next_pow2(VD)), "BLOCK_H": 16}
     options = {"num_warps": 4, "num_stages": 2}
     splits = fixed_splits or next_pow2(kv_len // 512)
-    return {mla.KIND: "v2_tc", "stage1": {**tiles, "NUM_KV_SPLITS": splits, **options}, "stage2": options}
+    return {KIND: "v2_tc", "stage1": {**tiles, "NUM_KV_SPLITS": splits, **options}, "stage2": options}
 
 
 def cost(q: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, VD: int) -> tuple[int, int]:
     (batch, heads, key_dim), keys = q.shape, int(lengths.sum())
     moved = keys * cache[0, 0].nbytes + batch * heads * (key_dim + VD) * q.itemsize
     return 2 * keys * heads * (key_dim + VD), moved
+
+
+def sample_launch(config: Mapping[str, Any], QH: int, KVH: int, QKD: int, VD: int, cache_dtype: str | None) -> None:
+    """Launch a small batch, which `kexp check` compiles to see whether the config fits."""
+    cache_dtype = short_name(cache_dtype).partition("_")[0]
+    cache_dtype = cache_dtype if cache_dtype in ("fp16", "fp8") else "bf16"
+    pages = shared("cpu", [{"batch": 2, "kv_len": 256}], cache_dtype, 64, False, KVH, QKD)
+    q, pages, block_table, lengths = inputs(pages, "fp16" if cache_dtype == "fp16" else "bf16", 2, 256, False, QH)
+    run(q, pages, block_table, lengths, VD, **config)

@@ -1,4 +1,4 @@
-"""SGLang's own MoE kernel and launcher, read from its source. `engines/layer.py` says what is computed."""
+"""SGLang's own MoE kernel and launcher, read from its source. `_moe/engine_layer.py` says what is computed."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -7,14 +7,18 @@ import torch
 import triton
 from torch import Tensor
 
-from kexp.kernels.common import cdiv
-from kexp.kernels.engines.gemms import Entries, Gemms, both_configs, comparable, group, make_gemms
-from kexp.kernels.engines.layer import Blocks, Layer, cost, inputs, reference, shared
-from kexp.kernels.engines.package import Package
-from kexp.kernels.engines.target import nvidia_capability
-from kexp.tables.engines import as_launched, dtype_word
+from kexp.engines.moe.interface import INTERFACES
+from kexp.engines.moe.launch import as_launched, dtype_word
+from kexp.engines.source import Package
+from kexp.kernels._common import cdiv
+from kexp.kernels._moe.engine_gemms import Entries, Gemms, both_configs, comparable, group, make_gemms
+from kexp.kernels._moe.engine_layer import Blocks, Layer, cost, inputs, reference, shared
+from kexp.kernels._moe.platform import nvidia_capability
+from kexp.kernels._moe.sample import sample_config, sample_layer
 
-__all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "shared"]
+__all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "sample_launch", "shared"]
+
+KEXP = {"family": "moe", "sizes": ["M"], "strict": True}
 
 SLOT_ALIGNMENT = 4
 STAND_INS = {
@@ -35,7 +39,7 @@ sglang = SimpleNamespace()
 
 
 def load(package: str | None) -> dict[str, str]:
-    return Package("sglang", package).load(sglang, STAND_INS)
+    return Package(INTERFACES["sglang"], package).load(sglang, STAND_INS)
 
 
 def prepare(
@@ -66,3 +70,8 @@ def default(M: int, E: int, N: int, K: int, topk: int, dtype: str, block_shape: 
     blocks = list(block_shape) if block_shape and dtype == "fp8" else None
     shape = {"M": M, "E": E, "N": N, "K": K, "topk": topk, "block_shape": blocks}
     return as_launched(sglang.get_default_config(**shape, dtype=dtype_word(dtype), is_marlin=False), "sglang", blocks)
+
+
+def sample_launch(config: dict[str, Any], N: int, K: int, dtype: str, block_shape: Blocks, down: bool) -> None:
+    """Launch a small layer, which `kexp check` compiles to see whether the config fits."""
+    run(*prepare(sample_layer(N, K, dtype, block_shape), **sample_config(config, down, first_uses_tma=False)))

@@ -1,20 +1,26 @@
-"""vLLM's own MoE kernel and launcher, read from its source. `engines/layer.py` says what is computed."""
+"""vLLM's own MoE kernel and launcher, read from its source. `_moe/engine_layer.py` says what is computed."""
 
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kexp.kernels.engines.gemms import Entries, Gemms, Groups, both_configs, comparable, group, make_gemms
-from kexp.kernels.engines.layer import Blocks, Layer, cost, inputs, reference, shared
-from kexp.kernels.engines.package import Package
-from kexp.kernels.engines.target import allow_descriptors, nvidia_capability
-from kexp.tables.engines import as_launched, dtype_word
+from kexp.engines.moe.interface import INTERFACES
+from kexp.engines.moe.launch import as_launched, dtype_word
+from kexp.engines.source import Package
+from kexp.kernels._moe.engine_gemms import Entries, Gemms, SortedPairs, both_configs, comparable, group, make_gemms
+from kexp.kernels._moe.engine_layer import Blocks, Layer, cost, inputs, reference, shared
+from kexp.kernels._moe.platform import allow_descriptors, nvidia_capability
+from kexp.kernels._moe.sample import sample_config, sample_layer
 
-__all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "shared"]
+__all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "sample_launch", "shared"]
+
+KEXP = {"family": "moe", "sizes": ["M"], "strict": True}
 
 SPARSE = 4  # with this many experts for each pair, vLLM does not sort
 STAND_INS = {
@@ -37,7 +43,7 @@ vllm = SimpleNamespace()
 
 
 def load(package: str | None) -> dict[str, str]:
-    return Package("vllm", package).load(vllm, STAND_INS)
+    return Package(INTERFACES["vllm"], package).load(vllm, STAND_INS)
 
 
 def prepare(
@@ -47,7 +53,7 @@ def prepare(
     main, down = both_configs(len(layer.experts), config, main_table, down_table)
     block_m = main["BLOCK_SIZE_M"]
     if ep == 1 and pairs * SPARSE <= E:
-        unsorted = Groups(None, layer.experts.flatten(), layer.experts.new_tensor([pairs * block_m]))
+        unsorted = SortedPairs(None, layer.experts.flatten(), layer.experts.new_tensor([pairs * block_m]))
         return (make_gemms(layer, unsorted, main, main, False),)
     capacity = pairs + E * ep * (block_m - 1)
     groups = group(layer, block_m, min(capacity, pairs * block_m) if pairs < E * ep else capacity)
@@ -67,3 +73,16 @@ def default(M: int, E: int, N: int, K: int, topk: int, dtype: str, block_shape: 
     blocks = list(block_shape) if block_shape and dtype == "fp8" else None
     entry = vllm.get_default_config(M=M, E=E, N=N, K=K, topk=topk, dtype=dtype_word(dtype), block_shape=blocks)
     return as_launched(entry, "vllm", blocks)
+
+
+def sample_launch(config: dict[str, Any], N: int, K: int, dtype: str, block_shape: Blocks, down: bool) -> None:
+    """Launch a small layer, which `kexp check` compiles to see whether the config fits."""
+    layer = sample_layer(N, K, dtype, block_shape)
+    w1, w2 = (w._replace(values=w.values.as_subclass(_OnGpu)) for w in (layer.w1, layer.w2))
+    run(*prepare(replace(layer, w1=w1, w2=w2), ep=1, **sample_config(config, down, first_uses_tma=True)))
+
+
+class _OnGpu(Tensor):
+    """vLLM takes its TMA path only for weights that say they are on a GPU."""
+
+    device = torch.device("cuda")

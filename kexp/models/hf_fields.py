@@ -28,7 +28,7 @@ SPELLINGS = {
 class TextConfig:
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.levels = [Fields(content, "")]
-        """From the whole file inwards. Sizes come from the last alone: the outer ones may be a vision tower's."""
+        """The nested blocks, outermost first. Sizes come from the last: the others may be a vision tower's."""
         while nested := [name for name in NESTINGS if self.levels[-1].get(name)]:
             if len(nested) > 1:
                 raise InputError(f"either {' or '.join(nested)} could be the language model")

@@ -11,7 +11,7 @@ from kexp.models.hf_fields import TextConfig
 
 
 def size_block(config: TextConfig, model: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None if the config does not say enough. Shapes need none of this."""
+    """The model's `size` block, or None if the config does not say enough. Shapes need none of this."""
     layers, vocabulary, heads = config.size("layer count"), config.size("vocab_size"), model["heads"]
     dense_width = config.size("intermediate_size_mlp") or config.size("intermediate_size") or 0
     if not layers or not vocabulary or not heads or not (dense_width or model["moe"]):

@@ -48,7 +48,7 @@ class Size:
     """What says whether the model fits a GPU."""
 
     billions: float
-    """Of parameters."""
+    """The parameter count, in billions."""
     cached_layers: int
     kv_heads: int | None = None
     head_dim: int | None = None
@@ -62,7 +62,7 @@ class Model:
     moe: Moe | None = None
     mla: Mla | None = None
     precision: str | None = None
-    """Of the weights."""
+    """The precision of the weights."""
     block_shape: tuple[int, int] | None = None
     size: Size | None = None
     tp: int = 1
@@ -75,7 +75,10 @@ class Model:
         fields = Fields(content, "model", (*KEYS, *DEGREES))
         if fields.get("name") is None and fields.get("hidden_size") is None:
             if stated := [key for key, value in fields.values.items() if value is not None]:
-                raise InputError(f"model.{stated[0]} is set, but no model is. Add one, such as model=mixtral_8x7b.")
+                raise InputError(
+                    f"model.{stated[0]} is set, but no model is. Add one, such as model=mixtral_8x7b.",
+                    key=f"model.{stated[0]}",
+                )
             return None
         fields.require("hidden_size", *(["heads"] if fields.get("mla") else []))
         precision = fields.text("precision") or fields.text("dtype")
@@ -113,7 +116,9 @@ class Model:
     def _share(self, total: int, what: str, degree: str) -> int:
         ranks: int = getattr(self, degree)
         if total % ranks:
-            raise InputError(f"model.{degree}={ranks} does not divide the {what} of {self.name} ({total})")
+            raise InputError(
+                f"model.{degree}={ranks} does not divide the {what} of {self.name} ({total})", key=f"model.{degree}"
+            )
         return total // ranks
 
 

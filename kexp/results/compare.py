@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kexp.core.point import Case, spell
+from kexp.core.point import Case, format_pairs
 from kexp.core.trial import Timer, Trial
 from kexp.results import noise
-from kexp.results.grids import escape, markdown
 from kexp.results.run import Run
+from kexp.results.tabular import escape, markdown
 
 MISSING = "missing"
 # Differences that make times incomparable. One of the software is usually what is being compared.
@@ -86,7 +86,7 @@ class Comparison:
     def markdown(self) -> str:
         header = ["job", "case", "before (us)", "after (us)", "change (99% interval)", "verdict"]
         rows = [
-            [line.job, spell(line.case), _time(line.before), _time(line.after), _change(line), line.verdict]
+            [line.job, format_pairs(line.case), _time(line.before), _time(line.after), _change(line), line.verdict]
             for line in self.lines
         ]
         shown = [0] * (len(self._pairs) > 1) + [1] * any(line.case for line in self.lines) + [2, 3, 4, 5]

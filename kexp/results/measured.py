@@ -15,7 +15,7 @@ class Throughput(NamedTuple):
 
 
 def throughputs(runs: Iterable[Run]) -> Iterator[Throughput]:
-    """Of each winner, so only of configs that met their run's limits."""
+    """The throughput of each winner, and so only of configs that met their run's limits."""
     for run in (run for run in runs if run.manifest.timer is Timer.SERVING):
         facts = run.provenance
         for result in run.results:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from enum import StrEnum
-from statistics import fmean, variance
 from typing import NamedTuple
 
-CONFIDENCE = 0.99
+from kexp.intervals import TrimmedMean, margin
+
 BETWEEN_RUNS = 0.01  # where buffers lie, and how warm the card is, move every sample of a run alike by about this much
 MIN_SAMPLES = 3
 MEDIAN_ERROR = 1.25  # times a mean's: the times compared are medians
@@ -26,18 +26,13 @@ class Interval(NamedTuple):
 
 
 def interval(ratio: float, before: Sequence[float], after: Sequence[float], on_cpu: bool = False) -> Interval | None:
-    """Around the ratio of the two times, by Yuen's test on the samples' logarithms. None if they are too few."""
-    from scipy.special import stdtrit  # a quarter of a second, which `kexp compare --help` need not wait for
-
+    """The interval around the ratio of two times, from their samples' logarithms. None if the samples are too few."""
     if min(len(before), len(after)) < MIN_SAMPLES:
         return None
-    sides = [_squared_error(samples) for samples in (before, after)]
-    total = sum(error for error, _ in sides)
-    freedom = total**2 / sum(error**2 / (kept - 1) for error, kept in sides) if total > 1e-30 else 1
-    scatter = max(math.sqrt(error * kept) for error, kept in sides)
-    between_runs = max(BETWEEN_RUNS, CPU_WANDER * scatter * on_cpu)
-    margin = math.hypot(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * MEDIAN_ERROR * math.sqrt(total), between_runs)
-    return Interval(ratio * math.exp(-margin), ratio * math.exp(margin))
+    sides = [TrimmedMean.of(list(map(math.log, samples))) for samples in (before, after)]
+    scatter = max(math.sqrt(side.squared_error * side.kept) for side in sides)
+    width = math.hypot(MEDIAN_ERROR * margin(*sides), max(BETWEEN_RUNS, CPU_WANDER * scatter * on_cpu))
+    return Interval(ratio * math.exp(-width), ratio * math.exp(width))
 
 
 def judge(ratio: float, bounds: Interval | None, threshold: float) -> Change:
@@ -50,11 +45,3 @@ def judge(ratio: float, bounds: Interval | None, threshold: float) -> Change:
         return Change.FASTER
     slack = 1 + max(threshold, 2 * BETWEEN_RUNS)
     return Change.SAME if 1 / slack <= bounds.low and bounds.high <= slack else Change.UNSURE
-
-
-def _squared_error(samples: Sequence[float]) -> tuple[float, int]:
-    """Of the mean without a tenth at each end, so that one stall does not make everything unsure; and how many stay."""
-    logs, cut = sorted(map(math.log, samples)), len(samples) // 10
-    kept = logs[cut : len(logs) - cut]
-    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-    return variance(winsorised, fmean(winsorised)) * (len(logs) - 1) / (len(kept) * (len(kept) - 1)), len(kept)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from kexp.core.point import is_number, spell
+from kexp.core.point import format_pairs, is_number
 from kexp.core.processes import end_with
 from kexp.core.trial import Timer
 from kexp.results.run import Result, Run
@@ -58,7 +58,7 @@ def _times(run: Run, _: pd.DataFrame) -> Figure | None:
     *others, axis = run.results[0].row.case
     groups: dict[str, list[Result]] = {}
     for result in run.results:
-        groups.setdefault(spell({name: result.row.case[name] for name in others}), []).append(result)
+        groups.setdefault(format_pairs({name: result.row.case[name] for name in others}), []).append(result)
     figure, panels = _panels(run, min(len(groups), MAX_PANELS), (7.5, 4.5) if len(groups) == 1 else (4.5, 3.2))
     for panel, (title, results) in zip(panels, groups.items(), strict=False):
         places = [result.row.case[axis] for result in results]
@@ -137,7 +137,7 @@ def _pareto(run: Run, _: pd.DataFrame) -> Figure | None:
     for x, y, trial in points:
         panel.plot(x, y, "o" if trial.is_valid else "x", c=colours[trial.config])
         if len(run.manifest.rows) > 1:
-            panel.annotate(spell(trial.case), (x, y), (4, 4), textcoords="offset points", fontsize="xx-small")
+            panel.annotate(format_pairs(trial.case), (x, y), (4, 4), textcoords="offset points", fontsize="xx-small")
     front = sorted((x, y) for x, y, _ in points if not any(a <= x and b > y for a, b, _ in points))
     panel.step(*zip(*front, strict=True), where="post", c="gray", zorder=0)
     names = ["/".join(map(str, config.values())) for config in colours]

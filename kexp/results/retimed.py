@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from kexp.core.point import spell
+from kexp.core.point import format_pairs
 from kexp.results import noise
-from kexp.results.grids import escape
 from kexp.results.run import Run
+from kexp.results.tabular import escape
 
 THRESHOLD = 0.01
 
 
 def stale_entries(run: Run) -> Iterator[str]:
     for row in (row for row in run.manifest.rows if row.retimed is not None):
-        standing, where = run.standings[row.case], escape(spell(row.case) or "the one case")
+        standing, where = run.standings[row.case], escape(format_pairs(row.case) or "the one case")
         trials = standing.raced if {row.retimed, row.incumbent} <= standing.raced.keys() else standing.searched
         entry, holder = (None if config is None else trials.get(config) for config in (row.retimed, row.incumbent))
         if failure := next(

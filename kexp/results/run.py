@@ -1,5 +1,6 @@
 """A run folder, read: each case's winner, and the table that they make."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +33,7 @@ class Result:
 
     @property
     def gain(self) -> Gain | None:
-        """Known once the finals have confirmed the winner."""
+        """The gain over the incumbent, which is known once the finals have confirmed the winner."""
         return self.winner.verdict.gain if self.winner.verdict else None
 
     @property
@@ -73,24 +74,13 @@ class Run:
     @cached_property
     def name(self) -> str:
         folder = self.folder.resolve()
-        return f"{folder.parent.name}-{folder.name}" if self.provenance.get("down") else folder.name
+        return f"{folder.parent.name}-{folder.name}" if self.is_follow_up else folder.name
 
     @property
-    def second_gemm(self) -> bool:
-        """Whether the run for the `_down` table was made beside this run's entries, as they now are."""
-        path, entries = (
-            self.folder / layout.DOWN / layout.MANIFEST,
-            tuple((r.key["M"], c) for r, c in self.entries.items()),
-        )
-        return path.exists() and Manifest.read(path).identity.get("main_table") == entries
-
-    @property
-    def is_outdated(self) -> bool:
-        """A run for a `_down` table is, once the main table has changed."""
-        main = self.folder.resolve().parent
-        return (
-            bool(self.provenance.get("down")) and (main / layout.MANIFEST).exists() and not Run.read(main).second_gemm
-        )
+    def is_follow_up(self) -> bool:
+        """Whether a table family ran this job after the one whose folder holds it."""
+        folder = self.folder.resolve()
+        return folder.name in layout.FOLLOW_UPS and folder.name in self.provenance
 
     @property
     def provenance(self) -> Point:
@@ -132,7 +122,7 @@ class Run:
 
     @property
     def mean_gain(self) -> float | None:
-        """Over the cases that were asked for."""
+        """The geometric mean of the gains, over the cases that were asked for."""
         gains = [result.gain.ratio for result in self.results if result.gain and not result.row.added]
         return geometric_mean(gains) if gains else None
 
@@ -140,10 +130,16 @@ class Run:
         """`16/64/128`, in the order of the knobs."""
         return "/".join(str(config.get(knob, "-")) for knob in self.manifest.knobs)
 
+    @cached_property
+    def table(self) -> Table:
+        """The table exactly as `kexp.load_table` would read it from table.json."""
+        return native.decode(json.loads(json.dumps(self.table_json())), self.folder)
+
     def table_json(self) -> dict[str, Any]:
         manifest = self.manifest
         state: dict[str, Any] = {"timer": manifest.timer, "created": manifest.created, "finished": manifest.finished}
         state |= {"disturbances": manifest.disturbances} if manifest.disturbances else {}
+        figures = {won.row: {**won.figures(), "confirmed": won.winner.verdict is not None} for won in self.results}
         table = Table(
             self.name,
             {axis: Rule(rule) for axis, rule in manifest.axes.items()},
@@ -153,9 +149,9 @@ class Run:
             default=nest(manifest.default or {}) if self._never_failed(manifest.default) else None,
             failures=self._failures(),
             provenance={**manifest.provenance, **state},
+            figures={row.key: figures.get(row, {"confirmed": False}) for row in self.entries},
         )
-        notes = {won.row: {**won.figures(), "confirmed": won.winner.verdict is not None} for won in self.results}
-        return native.encode(table, [notes.get(row, {"confirmed": False}) for row in self.entries])
+        return native.encode(table)
 
     def _failures(self) -> dict[Point, list[Config]]:
         """For each case, the table's configs that failed on it."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from kexp.core import layout
 from kexp.core.files import read_json
-from kexp.core.point import Config, spell
+from kexp.core.point import Config, format_pairs
 from kexp.core.serving import config_id
 from kexp.core.trial import Trial
-from kexp.results.grids import escape, markdown
 from kexp.results.run import Run
+from kexp.results.tabular import escape, markdown
 
 SHOWN = ("tokens_per_s", "ttft_p99_ms", "itl_p99_ms")
 
@@ -24,7 +24,7 @@ def serving_blocks(run: Run) -> Iterator[str]:
         yield _highest_rates(run)
     for config in dict.fromkeys(result.winner.config for result in run.results):
         if command := command_of(run, config):
-            cases = "; ".join(spell(result.row.case) for result in run.results if result.winner.config == config)
+            cases = "; ".join(format_pairs(result.row.case) for result in run.results if result.winner.config == config)
             indented = command.replace("\n", "\n    ")
             yield f"To start the winner{f' at {escape(cases)}' if cases else ''}:\n\n    {indented}"
 

@@ -10,10 +10,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from kexp.core.manifest import Row
-from kexp.core.point import Point, stated
+from kexp.core.point import Point, without_none
 from kexp.core.trial import Timer, Trial
-from kexp.results.grids import csv_cell, csv_text
 from kexp.results.run import Result, Run
+from kexp.results.tabular import csv_cell, csv_text
 
 FOR_PEOPLE = ("status", "time_us", "baseline", "baseline_us", "speedup", "winner", "incumbent", "timer", "error")
 
@@ -57,7 +57,7 @@ def results_sheet(
 ) -> Sheet:
     """Every config on every case: the winner, then the others by time."""
     cases, configs, metrics = _point_columns([trial for run in runs for trial in run.trials], cell)
-    own = [Point(stated(run.provenance["settings"])) for run in runs]
+    own = [Point(without_none(run.provenance["settings"])) for run in runs]
     serves = any(run.manifest.timer is Timer.SERVING for run in runs)
     settings = _Columns("workload" if serves else "kernel", own, cell)
 

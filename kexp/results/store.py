@@ -36,7 +36,7 @@ class Store(NamedTuple):
 
     @property
     def shown(self) -> str:
-        """Without a password."""
+        """The store's address without any password."""
         scheme, _, rest = self.uri.partition("://")
         return str(self.file) if self.file else f"{scheme}://{rest.rpartition('@')[2]}" if rest else self.uri
 

@@ -10,9 +10,9 @@ from kexp.core import layout
 from kexp.core.errors import InputError
 from kexp.core.files import check_format, read_json, write_json
 from kexp.core.manifest import Row
-from kexp.core.point import spell, stated
-from kexp.results.grids import as_csv, escape, markdown
+from kexp.core.point import format_pairs, without_none
 from kexp.results.run import Result, Run
+from kexp.results.tabular import as_csv, escape, markdown
 
 Record = dict[str, Any]
 
@@ -40,6 +40,7 @@ class Suite:
     id: str
     jobs: dict[str, str | None]
     """Each job's folder name, with the reason if it left no run."""
+    has_failed_job: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Suite":
@@ -47,10 +48,13 @@ class Suite:
         check_format(content.get("format"), FORMAT, path)
         if not isinstance(content.get("jobs"), dict) or "id" not in content:
             raise InputError(f"{path} is damaged. Delete it, and run the suite again.")
-        return cls(folder, content["id"], content["jobs"])
+        return cls(folder, content["id"], content["jobs"], bool(content.get("has_failed_job")))
 
     def write(self) -> None:
-        write_json(self.folder / layout.SUITE, {"format": FORMAT, "id": self.id, "jobs": self.jobs})
+        write_json(
+            self.folder / layout.SUITE,
+            {"format": FORMAT, "id": self.id, "jobs": self.jobs, "has_failed_job": self.has_failed_job},
+        )
 
     def runs(self) -> list[Run]:
         return [Run.read(self.folder / name) for name in self.jobs if (self.folder / name / layout.JOURNAL).exists()]
@@ -93,11 +97,11 @@ def summarise_suite(suite: Suite, runs: Sequence[Run]) -> str:
 
 def _records(run: Run, row: Row) -> Iterator[Record]:
     facts = run.provenance
-    parameters = stated({**facts["shapes"], **facts["settings"], **row.case})
+    parameters = without_none({**facts["shapes"], **facts["settings"], **row.case})
     parameters = {key: str(list(v)).replace(" ", "") if isinstance(v, tuple) else v for key, v in parameters.items()}
     record = {
         "operator": parameters.pop("operator", None) or facts["kernel"] or "replay",
-        "parameters": spell(parameters),
+        "parameters": format_pairs(parameters),
         "source": facts.get("file") or "command line",
         "timer": str(run.manifest.timer),
     }
@@ -116,7 +120,7 @@ def _records(run: Run, row: Row) -> Iterator[Record]:
 
 def _figures(run: Run, result: Result, time_us: float) -> Record:
     clock, row, baseline_us = run.provenance.get("clock_mhz"), result.row, result.winner.baseline_us
-    return stated(
+    return without_none(
         {
             "time_us": time_us,
             "cycles": clock and round(time_us * clock),
@@ -125,7 +129,7 @@ def _figures(run: Run, result: Result, time_us: float) -> Record:
             "ceiling_share": row.floor_us and round(row.floor_us / time_us, 4),
             "speedup": baseline_us and float(f"{baseline_us / time_us:.4g}"),
             "baseline_us": baseline_us,
-            "config": spell(result.winner.config),
+            "config": format_pairs(result.winner.config),
             "status": "ok",
         }
     )

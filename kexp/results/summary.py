@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kexp.core.manifest import Row
-from kexp.core.point import spell, stated
+from kexp.core.point import format_pairs, without_none
 from kexp.core.trial import Phase, Status, Timer
-from kexp.results.grids import escape, markdown
 from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
 from kexp.results.serving_summary import serving_blocks, shown_metrics
 from kexp.results.suite import suite_table
+from kexp.results.tabular import escape, markdown
 
 REASONS_SHOWN = 5
 NOTABLE_LEAD = 1.1
@@ -53,7 +53,7 @@ def _context(run: Run) -> Iterator[str]:
         yield escape(f"- objective: {facts['objective']}" + "".join(f"; {limit}" for limit in facts["limits"]))
     if "engine_hash" in facts:
         yield f"- {facts['engine']} {facts['engine_version']}'s own kernel, source {facts['engine_hash']}"
-    if subject := spell(stated(facts["shapes"]) | stated(facts["settings"])):
+    if subject := format_pairs(without_none(facts["shapes"]) | without_none(facts["settings"])):
         yield f"- {escape(subject)}"
     if run.manifest.knobs:
         yield f"- config: {escape(' / '.join(run.manifest.knobs))}"
@@ -103,7 +103,7 @@ def _findings(run: Run) -> Iterator[str]:
     if gaps := run.manifest.gaps:
         added = sum(row.added for row in run.manifest.rows)
         worst = "a config that fails" if gaps.worst_loss is None else f"{gaps.worst_loss:.1%}"
-        where = f"the worst loss left is {worst}, at {escape(spell(gaps.worst_case))}"
+        where = f"the worst loss left is {worst}, at {escape(format_pairs(gaps.worst_case))}"
         yield f"- Between the keys: {gaps.probed} sizes timed and {added} keys added (+); {where}."
     statuses = Counter(trial.status for trial in run.searched)
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status]) or "none"
@@ -120,7 +120,7 @@ def _findings(run: Run) -> Iterator[str]:
     if run.held:
         yield f"- **{len(run.held)} cases keep their incumbent untimed**: the run ended before it was reached."
     for row in run.unsolved[:REASONS_SHOWN]:
-        yield f"- **No valid config** for {escape(spell(row.case)) or 'the one case'}{_if_untried(run, row)}."
+        yield f"- **No valid config** for {escape(format_pairs(row.case)) or 'the one case'}{_if_untried(run, row)}."
     if len(run.unsolved) > REASONS_SHOWN:
         yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
 
@@ -142,4 +142,5 @@ def _failures(run: Run) -> Iterator[str]:
     raced = [trial for trial in run.trials if trial.phase is not Phase.SEARCH]
     examples = {trial.status: trial for trial in reversed(run.searched + raced) if trial.error}
     for status, trial in examples.items():
-        yield f"  - {status}, such as {escape(spell({**trial.case, **trial.config}))}: {escape(trial.error or '')}"
+        example = format_pairs({**trial.case, **trial.config})
+        yield f"  - {status}, such as {escape(example)}: {escape(trial.error or '')}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.core.errors import KexpError
-from kexp.core.processes import Helper
+from kexp.core.processes import HelperProcess
 from kexp.results.store import Store, mlflow_environment
 
 PATIENCE_S = 300
@@ -15,7 +15,7 @@ PATIENCE_S = 300
 class Tracker:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._helper = Helper("kexp.results.tracking", mlflow_environment())
+        self._helper = HelperProcess("kexp.results.tracking", mlflow_environment())
         self._helper.connection.send(store)
         atexit.register(self.stop)
 

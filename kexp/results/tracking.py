@@ -22,7 +22,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from kexp.core import layout
-from kexp.core.point import spell
+from kexp.core.point import format_pairs
 from kexp.core.trial import Timer
 from kexp.results import plots
 from kexp.results.run import Result, Run
@@ -165,7 +165,9 @@ class Records:
         for row in run.manifest.rows:
             standing = run.standings[row.case]
             own, first = trials.iloc[first : (end := first + len(standing.latest))], end
-            child = self._create_run(f"{spell(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent, **TABLE_TAG})
+            child = self._create_run(
+                f"{format_pairs(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent, **TABLE_TAG}
+            )
             result = results.get(row.case)
             params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
             self._log_batch(child, _metrics(run, result), params, {})
@@ -197,7 +199,7 @@ _records = cache(Records)
 
 
 def _create(file: Path) -> None:
-    """Under another name, since a store whose making was cut short never opens again."""
+    """Create the store under another name first, since a store whose making was cut short never opens again."""
     draft = file.with_name(f".{file.name}.new")
     for leftover in (draft, Path(f"{draft}-journal")):
         leftover.unlink(missing_ok=True)

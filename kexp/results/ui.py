@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from kexp.core.errors import InputError, KexpError
-from kexp.core.processes import Helper
+from kexp.core.processes import HelperProcess
 from kexp.results.store import Store, mlflow_environment
 
 HOST = "127.0.0.1"
@@ -20,7 +20,7 @@ USUAL_PORT = 5000
 
 
 def runs_page(server: str, experiment_id: str) -> str:
-    """Without the last part, an experiment opens on an empty page of traces."""
+    """The link to an experiment's runs. Without its query, the UI opens on an empty page of traces."""
     return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
 
 
@@ -28,7 +28,7 @@ def runs_page(server: str, experiment_id: str) -> str:
 def serving(store: Store, port: int | None) -> Iterator[tuple[str, Connection]]:
     """The server's address, once it answers, and a connection that becomes readable if it ends."""
     port = _free_port(port)
-    helper = Helper(__name__, mlflow_environment())
+    helper = HelperProcess(__name__, mlflow_environment())
     try:
         helper.connection.send((store.uri, port))
         while not _answers(port):

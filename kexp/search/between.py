@@ -22,7 +22,7 @@ class Gap(NamedTuple):
 
     @property
     def middle(self) -> Case:
-        """As far from both as a size can be. It gets the lower key's entry, and the next size up the higher's."""
+        """The size that is furthest from both keys. It gets the lower key's entry, and the next size the higher's."""
         axis = list(self.low)[-1]
         return Point({**self.low, axis: (self.low[axis] + self.high[axis]) // 2})
 

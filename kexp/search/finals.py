@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean, stdev
 
 from kexp.core.point import Config
 from kexp.core.standings import Standing
 from kexp.core.trial import Gain, Trial, Verdict
+from kexp.intervals import TrimmedMean, margin
 
 CHALLENGERS = 4
 SERVING_CHALLENGERS, SERVING_ROUNDS = 2, 4  # each finalist costs the start of a server
@@ -15,8 +15,6 @@ WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 1
 MIN_GAIN = 1.005  # the draws, and where buffers happen to lie, move a time by about this much in every round alike
 MAX_ROUNDS, MIN_ROUNDS = 10, 5
 RACE_US = 2e6  # slow kernels get fewer rounds
-# Student's t at 99%, two-sided, by degrees of freedom. So strict because the challenger is the luckiest of four.
-T_99 = {1: 63.657, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}
 
 
 def finalists(standing: Standing, incumbent: Config | None, challengers: int = CHALLENGERS) -> list[Config]:
@@ -45,10 +43,5 @@ def judge(trials: Sequence[Trial], incumbent: Config | None) -> list[Trial]:
 
 def gain_over(holder: Trial, challenger: Trial) -> Gain:
     """Yuen's trimmed t interval on the log ratio, round by round: pairing cancels drift, and trimming one stall."""
-    ratios = sorted(math.log(a / b) for a, b in zip(holder.samples_us, challenger.samples_us, strict=True))
-    cut = 1 if len(ratios) >= MAX_ROUNDS else 0
-    kept = ratios[cut : len(ratios) - cut]
-    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = stdev(winsorised) * math.sqrt((len(ratios) - 1) / (len(kept) * (len(kept) - 1)))
-    middle, margin = fmean(kept), T_99[min(len(kept) - 1, max(T_99))] * error
-    return Gain(*(round(math.exp(value), 4) for value in (middle, middle - margin, middle + margin)))
+    mean = TrimmedMean.of([math.log(a / b) for a, b in zip(holder.samples_us, challenger.samples_us, strict=True)])
+    return Gain(*(round(math.exp(mean.value + side * margin(mean)), 4) for side in (0, -1, 1)))

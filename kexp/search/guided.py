@@ -5,19 +5,17 @@ No one model sees all three, so each tactic looks at the times in its own way.
 """
 
 import math
-import random
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from kexp.core.point import Config, spell
-from kexp.core.problem import Problem
-from kexp.core.trial import Trial
+from kexp.core.point import Case, Config, format_pairs
 from kexp.search.knobs import Floats
 from kexp.search.pool import Pool
+from kexp.search.search_space import SearchSpace
 from kexp.search.surrogate import Surrogate
 
 Rows = NDArray[np.intp]
@@ -58,18 +56,18 @@ EARLY = 40  # until this many configs, the model explains too little for a surpr
 
 
 class Guided:
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self._pool = Pool(problem, random.Random(seed))
-        self._columns = {case: column for column, case in enumerate(problem.cases)}
+    def __init__(self, space: SearchSpace, seed: int) -> None:
+        self._pool = Pool(space, seed)
+        self._columns = {case: column for column, case in enumerate(space.cases)}
         self._speeds: dict[int, Floats] = {}  # by row, then case: 1/time, 0 for a failure, NaN for no trial
-        self._models = {tactic.score: Surrogate(len(problem.space.knobs)) for tactic in TURNS}
+        self._models = {tactic.score: Surrogate(len(space.knobs)) for tactic in TURNS}
         self._fitted_at = 0
         self._threads = ThreadpoolController()
 
     def ask(self, count: int, tried: Set[Config]) -> list[Config]:
         # Sorted, because the order of a set changes from one process to the next.
         told = {self._pool.configs[row] for row in self._speeds}
-        pending = self._pool.rows(sorted(tried - told, key=spell))
+        pending = self._pool.rows(sorted(tried - told, key=format_pairs))
         chosen: list[int] = []
         with self._threads.limit(limits=1, user_api="blas"):  # the other cores are compiling
             for _ in range(min(count, MAX_PENDING - len(pending))):
@@ -78,11 +76,12 @@ class Guided:
                 chosen.append(row)
         return [self._pool.configs[row] for row in chosen]
 
-    def tell(self, trials: Sequence[Trial]) -> None:
-        for row, trial in zip(self._pool.rows(trial.config for trial in trials), trials, strict=True):
-            speeds = self._speeds.setdefault(row, np.full(len(self._columns), np.nan))
-            if trial.case in self._columns:
-                speeds[self._columns[trial.case]] = 1 / max(trial.time, SHORTEST_US) if trial.is_valid else 0
+    def tell(self, config: Config, times: Mapping[Case, float | None]) -> None:
+        (row,) = self._pool.rows([config])
+        speeds = self._speeds.setdefault(row, np.full(len(self._columns), np.nan))
+        for case, time_us in times.items():
+            if case in self._columns:
+                speeds[self._columns[case]] = 0 if time_us is None else 1 / max(time_us, SHORTEST_US)
 
     def _choose(self, pending: list[int]) -> int | None:
         taken = {*self._speeds, *pending}
@@ -143,3 +142,6 @@ class Guided:
 
     def _within(self, reach: float, candidates: Rows, centres: Rows) -> NDArray[np.bool_]:
         return self._pool.knobs.distance(self._pool.features[candidates], self._pool.features[centres]) <= reach
+
+
+Strategy = Guided

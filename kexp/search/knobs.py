@@ -30,7 +30,7 @@ class Knob:
         self.span = min(len(self._numbers) - 1, MAX_SPAN)
 
     def position(self, value: Any) -> float:
-        """From 0 to 1 by rank, which suits powers of two and counts alike. Labels take the middle."""
+        """A value's position from 0 to 1. It goes by rank, which suits powers of two and counts. Labels take the middle."""
         if not is_number(value) or len(self._numbers) < 2:
             return 0.5
         below, above = self._around(value)

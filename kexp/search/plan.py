@@ -8,29 +8,17 @@ from kexp.core.experiment import Experiment
 from kexp.core.manifest import Row
 from kexp.core.point import Case, Config, Point, flatten
 from kexp.core.problem import Problem
-from kexp.core.roles import Bench, CaseFacts
+from kexp.core.protocols import Bench, CaseFacts
 from kexp.core.space import Space
-from kexp.tables.table import Table
+from kexp.tables.table import GivenTables, Table
 
 
 class Plan:
-    """`in_use` is a table to race against, and `seed_table` one whose winners are tried early.
-
-    With `retimed`, there is no search: each case races that table's entry against its incumbent.
-    """
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        bench: Bench,
-        in_use: Table | None,
-        seed_table: Table | None,
-        retimed: Table | None = None,
-    ) -> None:
-        self.experiment, self._in_use, self._retimed = experiment, in_use, retimed
+    def __init__(self, experiment: Experiment, bench: Bench, tables: GivenTables) -> None:
+        self.experiment, self._tables = experiment, tables
         facts = {case: bench.survey(case) for case in experiment.cases}
         space, only = experiment.space, None
-        if (own := bench.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
+        if (own := bench.description.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
             space = replace(own, constraints=space.constraints, hints=space.hints, default=space.default)
             only = _limits(facts)
         self.problem = Problem(space, experiment.cases, experiment.context, only)
@@ -41,8 +29,8 @@ class Plan:
             if axis not in self.rows[0].key:
                 raise InputError(f"lookup.{axis} is no axis of the table. {suggest(axis, self.rows[0].key)}")
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
-        self.seeds = self._seeds(seed_table) if seed_table else []
-        if retimed:
+        self.seeds = self._seeds(tables.warm_start) if tables.warm_start else []
+        if tables.retimed:
             pairs = {
                 row.case: CaseFacts(allowed=tuple(filter(None, (row.retimed, row.incumbent)))) for row in self.rows
             }
@@ -53,7 +41,7 @@ class Plan:
         key = case if facts.key is None else facts.key
         floor_us = self.experiment.hardware.floor_us(facts.flops, facts.bytes)
         incumbent = self._incumbent(case, key, facts)
-        retimed = self._entry(self._retimed, {**case, **key}, incumbent or Point())
+        retimed = self._entry(self._tables.retimed, {**case, **key}, incumbent or Point())
         return Row(case, key, incumbent, floor_us, moved_bytes=facts.bytes, retimed=retimed)
 
     def trials_for(self, base: Config) -> dict[Config, list[Case]]:
@@ -73,7 +61,9 @@ class Plan:
         defaults = [own] if self.experiment.search.strategy == "autotune" else [self.default, own]
         default = next((config for config in defaults if config is not None), Point())
         choices = [
-            config for config in (self._entry(self._in_use, {**case, **key}, default), *defaults) if config is not None
+            config
+            for config in (self._entry(self._tables.incumbent, {**case, **key}, default), *defaults)
+            if config is not None
         ]
         return next(
             (config for config in choices if space.is_whole(config) and self.problem.allows(config, case)), None

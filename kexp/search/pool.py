@@ -1,31 +1,31 @@
 """The configs that a search has met. Each gets a row, so that what is known of them can be kept in arrays."""
 
-import random
 from collections.abc import Iterable, Set
 from itertools import islice
 
 import numpy as np
 
 from kexp.core.point import Config
-from kexp.core.problem import LISTING_LIMIT, Problem
+from kexp.core.problem import LISTING_LIMIT
 from kexp.search.knobs import Knobs
+from kexp.search.search_space import SearchSpace
 
 LISTED_SAMPLE = 2048  # the whole of a typical kernel's space, and a few milliseconds to score
 DRAWN_SAMPLE = 256  # in a space too large to list, one usable config may cost thousands of draws
 
 
 class Pool:
-    def __init__(self, problem: Problem, rng: random.Random) -> None:
-        self._problem = problem
-        self._unseen = problem.shuffled(rng)
+    def __init__(self, space: SearchSpace, seed: int) -> None:
+        self._space = space
+        self._unseen = space.shuffled(seed)
         self._sample: list[int] = []
-        self._sample_size = LISTED_SAMPLE if problem.space.size <= LISTING_LIMIT else DRAWN_SAMPLE
+        self._sample_size = LISTED_SAMPLE if space.size <= LISTING_LIMIT else DRAWN_SAMPLE
         self._rows: dict[Config, int] = {}
         self._neighbours: dict[int, list[int]] = {}
-        self.knobs = Knobs(problem.space.knobs)
+        self.knobs = Knobs(space.knobs)
         self.configs: list[Config] = []
         self.features = self.knobs.encode([])
-        self.allowed = np.empty((0, len(problem.cases)), dtype=bool)
+        self.allowed = np.empty((0, len(space.cases)), dtype=bool)
 
     def rows(self, configs: Iterable[Config]) -> list[int]:
         """The row of each config, added if it is new."""
@@ -46,8 +46,8 @@ class Pool:
     def neighbours(self, row: int) -> list[int]:
         """The usable rows one step from this one."""
         if row not in self._neighbours:
-            inside = (config for config in self.knobs.neighbours(self.configs[row]) if config in self._problem.space)
-            self._neighbours[row] = self.rows(filter(self._problem.is_usable, inside))
+            around = self.knobs.neighbours(self.configs[row])
+            self._neighbours[row] = self.rows(config for config in around if config in self._space)
         return self._neighbours[row]
 
     def _add(self, configs: list[Config]) -> None:
@@ -57,5 +57,5 @@ class Pool:
         self.allowed = np.concatenate([self.allowed, [self._allowed(config) for config in configs]])
 
     def _allowed(self, config: Config) -> list[bool]:
-        cases = set(self._problem.cases_for(config))
-        return [case in cases for case in self._problem.cases]
+        cases = set(self._space.cases_for(config))
+        return [case in cases for case in self._space.cases]

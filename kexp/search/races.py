@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from kexp.core.manifest import Gaps, Row
 from kexp.core.point import Case, Config
-from kexp.core.roles import Bench, Progress
+from kexp.core.protocols import Bench, ReportProgress
 from kexp.core.standings import Standing, Standings
 from kexp.core.trial import Phase, Timer, Trial
 from kexp.search import between, finals
@@ -22,7 +22,7 @@ class Races:
     standings: Standings
     record: Callable[[Sequence[Trial]], None]
     deadline: float
-    progress: Progress
+    progress: ReportProgress
 
     def hold_finals(self) -> None:
         challengers = finals.SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else finals.CHALLENGERS
@@ -69,10 +69,10 @@ class Races:
         winners = [self.standings[other.case].winner(other.incumbent) for other in neighbours]
         served = [won.config for won in winners if won and problem.allows(won.config, row.case)]
         others = [config for other in neighbours for config in between.runners_up(self.standings[other.case])]
-        entrants = [c for c in dict.fromkeys([row.incumbent, *served, *others]) if c and problem.allows(c, row.case)]
+        candidates = [c for c in dict.fromkeys([row.incumbent, *served, *others]) if c and problem.allows(c, row.case)]
         for phase in (Phase.PROBE, Phase.FINAL):  # a quick look, and proper finals for what may become a key
             trials: list[Trial] = []
-            while not trials and (rivals := [config for config in entrants if not standing.has_failed(config)]):
+            while not trials and (rivals := [config for config in candidates if not standing.has_failed(config)]):
                 if not (trials := self._race(row, rivals, phase)) and not any(map(standing.has_failed, rivals)):
                     return None
             if not trials or between.loss(trials, served) <= between.TOLERATED_LOSS:

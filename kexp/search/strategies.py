@@ -1,25 +1,32 @@
-"""From a strategy's name to the strategy."""
+"""From an experiment's `strategy:` block to its strategy. Each is a module that defines `Strategy`."""
 
 from collections.abc import Callable
+from functools import partial
 
+from kexp.core.errors import InputError
 from kexp.core.experiment import Search
+from kexp.core.plugins import load_source, running_code_of
 from kexp.core.problem import Problem
-from kexp.core.roles import Strategy
-from kexp.search.simple import Listed, shuffled
+from kexp.core.protocols import Strategy
+from kexp.search.guard import GuardedStrategy
+from kexp.search.search_space import SearchSpace
 
-# Each name with its default budget. 96 is six rounds of 16 cores, and enough to come within 1% on the recordings.
-BUDGETS = {"guided": 96, "random": 96, "grid": None, "list": None, "autotune": None}
+DEFAULT_BUDGET = 96  # six rounds of 16 cores, and enough to come within 1% on the recordings
 SERVING_BUDGET = 8  # each config costs the start of a server
+# With `autotune` the list is empty: Triton has chosen already, and its choices are the incumbents.
+MODULES = {"guided": "guided", "random": "shuffled", "grid": "shuffled", "list": "listed", "autotune": "listed"}
+STRATEGY_MODULE = "kexp_strategy"  # the name under which a user's file runs
+EXHAUSTIVE = ("grid", "list", "autotune")  # these have no default budget
 
 
 def strategy_maker(search: Search) -> Callable[[Problem, int], Strategy]:
-    """What makes the strategy, given the problem and the seed."""
-    match search.strategy:
-        case "guided":
-            from kexp.search.guided import Guided  # SciPy is slow to import
-
-            return Guided
-        case "grid" | "random":
-            return shuffled
-        case _:  # with `autotune` the list is empty: Triton has chosen already, and its choices are the incumbents
-            return lambda problem, _: Listed(dict.fromkeys(filter(problem.is_usable, search.configs)))
+    """Load the strategy's code, and return what makes the strategy from the problem and the seed."""
+    source = search.source or f"kexp.search.{MODULES[search.strategy]}"
+    with running_code_of(source):
+        module = load_source(source, STRATEGY_MODULE)
+    if not callable(getattr(module, "Strategy", None)):
+        raise InputError(f"{source} must define a class named Strategy, with the methods ask and tell")
+    make = partial(module.Strategy, **search.settings, **({"configs": search.configs} if search.configs else {}))
+    if search.source:
+        return partial(GuardedStrategy, source, make)
+    return lambda problem, seed: make(SearchSpace(problem), seed)

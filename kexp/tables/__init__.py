@@ -1,1 +1,1 @@
-"""Lookup tables, ours and the engines'. Standard library only, because servers import this."""
+"""Lookup tables, and pinning a kernel to one. Standard library only, because servers import this."""

@@ -1,6 +1,6 @@
 """table.json: kexp's own format, the only one that carries constraints and provenance."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,7 @@ def is_native(content: Mapping[str, Any]) -> bool:
     return "format" in content or "entries" in content
 
 
-def encode(table: Table, notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """`notes` has what is known of each entry besides its config: its time and its gain."""
+def encode(table: Table) -> dict[str, Any]:
     named = {name for constraint in table.constraints for name in constraint.names}
     return {
         "format": FORMAT,
@@ -29,7 +28,7 @@ def encode(table: Table, notes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "context": {name: value for name, value in table.context.items() if name in named},
         "default": table.default,
         "failures": [{"case": case, "configs": configs} for case, configs in table.failures.items()],
-        "entries": [{**entry._asdict(), **note} for entry, note in zip(table.entries, notes, strict=True)],
+        "entries": [{**entry._asdict(), **table.figures.get(entry.case, {})} for entry in table.entries],
     }
 
 
@@ -47,6 +46,10 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
             default=None if content["default"] is None else _point(content["default"]),
             failures={_case(at, axes): list(map(_point, at["configs"])) for at in content.get("failures", ())},
             provenance=_provenance(content["provenance"]),
+            figures={
+                entry.case: {name: value for name, value in record.items() if name not in Entry._fields}
+                for entry, record in zip(entries, content["entries"], strict=True)
+            },
         )
     except KeyError as error:
         raise InputError(f"{path} is not a whole kexp table: {error} is missing") from None

@@ -30,7 +30,7 @@ class Steering:
             raise InputError(f"expected a kernel under @triton.jit; got {kernel!r}")
         self.autotuner = next((layer for layer in layers if hasattr(layer, "configs")), None)
         self.choose: Callable[[Arguments], Mapping[str, Any]] | None = None
-        """From a launch's arguments, by name, to its config. None leaves the kernel to itself."""
+        """It maps a launch's arguments, by name, to its config. None leaves the kernel to itself."""
         self.names: list[str] = list(layers[-1].arg_names)
         self._own = {point(config.all_kwargs()): config for config in getattr(self.autotuner, "configs", ())}
         layer = self.autotuner or kernel

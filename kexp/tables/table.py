@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
-from kexp.core.point import Case, Config, Point, flatten, is_number, point, spell
+from kexp.core.point import Case, Config, Point, flatten, format_pairs, is_number, point
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
 
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 
 
 class Table:
-    """Get one from `kexp.load_table`. `lookup`, `exact` and `provenance` are public."""
+    """A table from `kexp.load_table` or a run. `lookup`, `exact`, `entries`, `figures` and `provenance` are public."""
 
     def __init__(
         self,
@@ -50,11 +50,17 @@ class Table:
         default: Config | None = None,
         failures: Mapping[Case, Sequence[Config]] | None = None,
         provenance: Mapping[str, Any] | None = None,
+        figures: Mapping[Case, Mapping[str, Any]] | None = None,
+        family: str | None = None,
     ) -> None:
         self.name, self.axes, self.entries, self.default = name, dict(axes), list(entries), default
         self.constraints, self.context = tuple(constraints), dict(context or {})
         self.failures = dict(failures or {})
         self.provenance = dict(provenance or {})
+        self.figures = dict(figures or {})
+        """What was measured of each entry, by its case: `time_us`, `gain` and the like."""
+        self.family = family
+        """The family of an engine's file, or None for kexp's own format."""
         self.strict = False
         self._warned: set[str] = set()
 
@@ -79,7 +85,7 @@ class Table:
         for entry in self.entries:
             if entry.case == asked:
                 return Match(entry.case, entry.config, "exact")
-        raise NoConfigError(f"{self.name} has no entry for {spell(asked)}")
+        raise NoConfigError(f"{self.name} has no entry for {format_pairs(asked)}")
 
     def find(self, case: Mapping[str, Any], accept: Callable[[Config], bool] = lambda _: True) -> Match:
         asked = self._checked(case)
@@ -95,8 +101,10 @@ class Table:
         if self.default is None or not suits(self.default):
             rules = "".join(f"; it must meet '{constraint.text}'" for constraint in self.constraints)
             rules += f"; {len(failed)} of its configs failed at the nearest case tuned" if failed else ""
-            raise NoConfigError(f"{self.name} has no config that is valid for {spell(asked)}{rules}")
-        self.complain("default", f"{self.name} has no entry that suits {spell(asked)}, which leaves only the default")
+            raise NoConfigError(f"{self.name} has no config that is valid for {format_pairs(asked)}{rules}")
+        self.complain(
+            "default", f"{self.name} has no entry that suits {format_pairs(asked)}, which leaves only the default"
+        )
         return Match(asked, self.default, "default")
 
     def complain(self, topic: str, message: str) -> None:
@@ -124,15 +132,24 @@ class Table:
             known = {entry.case[axis] for entry in self.entries}
             if axis in case:
                 values[axis] = _plain(case[axis])
-            elif len(known) == 1 and all(
-                isinstance(label, str) for label in known
-            ):  # a label that every entry has may go unsaid
-                values[axis] = next(iter(known))
+            elif len(known) == 1 and isinstance(label := next(iter(known)), str):
+                values[axis] = label  # a label that every entry has may be left out
             else:
                 raise InputError(f"a lookup in {self.name} needs {', '.join(self.axes)}; {axis} is missing")
             if known and all(map(is_number, known)) and not (is_number(values[axis]) and math.isfinite(values[axis])):
                 raise InputError(f"{axis} must be a number in {self.name}; got {values[axis]!r}")
         return point(values)
+
+
+class GivenTables(NamedTuple):
+    """The tables that a job starts from."""
+
+    incumbent: Table | None = None
+    """The table in use today, to race against."""
+    warm_start: Table | None = None
+    """A table whose winners are tried early."""
+    retimed: Table | None = None
+    """With this there is no search: each case races this table's entry against its incumbent."""
 
 
 def _plain(value: Any) -> Any:

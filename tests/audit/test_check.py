@@ -8,7 +8,7 @@ import pytest
 from helpers import DATA, write_json
 
 from kexp.audit import fit
-from kexp.tables.moe import KNOBS
+from kexp.engines.moe.file import KNOBS
 
 TRITON = f"configs/triton_{version('triton').replace('.', '_')}"
 H200 = "device_name=NVIDIA_H200"

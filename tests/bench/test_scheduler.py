@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 CASES = (Point(n=1), Point(n=2))
 
 
-class Station:
+class Worker:
     def __init__(self, experiment, reporter):
         faulthandler.disable()
         self.reporter = reporter
@@ -65,7 +65,7 @@ class Compiler:
 
 
 def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypatch):
-    monkeypatch.setattr(scheduler, "Station", Station)
+    monkeypatch.setattr(scheduler, "Worker", Worker)
     monkeypatch.setattr("kexp.bench.kernel.pool.Compiler", Compiler)
     experiment = Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES, method=Method(compile_s=2))
     deserved = {"dies": "compile_error", "hangs": "timeout", "raises": "compile_error", "faults_on_garbage": "ok"}
@@ -88,7 +88,7 @@ def test_a_compilers_failure_costs_only_the_cases_that_need_that_kernel(monkeypa
 
 
 def test_the_pool_compiles_for_a_size_between_the_keys(monkeypatch):
-    monkeypatch.setattr(scheduler, "Station", Station)
+    monkeypatch.setattr(scheduler, "Worker", Worker)
     monkeypatch.setattr("kexp.bench.kernel.pool.Compiler", Compiler)
 
     async def compiled_before_the_race():
@@ -117,7 +117,7 @@ def one_after_another(modes, warn=pytest.fail):
     return [trial.status for trial in trials]
 
 
-class KeepsGarbage(Station):
+class KeepsGarbage(Worker):
     spoilt = False
 
     def discover(self, config, cases):
@@ -132,13 +132,13 @@ class KeepsGarbage(Station):
 
 
 def test_a_kernel_that_discovery_spoils_is_tuned_without_it(monkeypatch):
-    monkeypatch.setattr(scheduler, "Station", KeepsGarbage)
+    monkeypatch.setattr(scheduler, "Worker", KeepsGarbage)
     warnings = []
     assert one_after_another("ab", warnings.append) == ["ok"] * 4
     assert len(warnings) == 1
 
 
-class StartsSlowly(Station):
+class StartsSlowly(Worker):
     def __init__(self, experiment, reporter):
         super().__init__(experiment, reporter)
         time.sleep(1)
@@ -152,6 +152,6 @@ class StartsSlowly(Station):
 
 
 def test_a_workers_slow_start_buys_a_hanging_discovery_no_time(monkeypatch):
-    monkeypatch.setattr(scheduler, "Station", StartsSlowly)
+    monkeypatch.setattr(scheduler, "Worker", StartsSlowly)
     assert one_after_another(["good", "hangs"]) == ["ok"] * 4, "only a trial can blame a config"
     assert not Path("waited_out").exists()

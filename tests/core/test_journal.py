@@ -1,4 +1,6 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +56,9 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_only_ok_carries_a_time():
     with pytest.raises(ValueError, match="wrong"):
         Trial(Point(), Point(), Status.WRONG, 1.0)
+
+
+def test_the_first_releases_timeouts_get_their_limit_from_the_error():
+    line = {"case": {}, "config": {}, "status": "timeout", "phase": "search", "timer": "gpu", "format": 1}
+    Path("old.jsonl").write_text(json.dumps(line | {"error": "not run: at n=2, running took longer than 0.5 s"}))
+    assert read_journal(Path("old.jsonl"))[0].time_limit == ("running", 0.5)

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from helpers import DATA, MIXTRAL, ON_CPU, QUIET, python, relabel, table, trials, write_json
 
+import kexp
 from kexp.core.errors import InputError
-from kexp.kernels.moe_layer import Router
-from kexp.kernels.routing_file import read_expert_ids
-from kexp.tables.engines import loaded_file
-from kexp.tables.moe import KNOBS, MoeName
+from kexp.engines.moe.file import KNOBS, MoeName
+from kexp.engines.moe.launch import loaded_file
+from kexp.kernels._moe.routing import Router
+from kexp.kernels._moe.routing_file import read_expert_ids
 
 LAUNCHER = Path("sglang/kernels/ops/moe/fused_moe_triton_kernels.py")
 TABLES = Path("sglang/srt/layers/moe/moe_runner/triton_utils")
@@ -77,9 +78,9 @@ def test_a_helper_that_a_kernel_lacks_is_named_when_triton_compiles_it():
     )
     script = """
 from pathlib import Path
-from kexp.kernels.engines.picking import Picker
+from kexp.engines.extractor import Extractor
 try:
-    Picker(Path("sglang"), "sglang", (), "Try another.").pick("kernel", ["kernel"], {}).kernel.cache_key
+    Extractor(Path("sglang"), "sglang", (), "Try another.").extract("kernel", ["kernel"], {}).kernel.cache_key
 except RuntimeError as error:
     print(error)
 """
@@ -143,3 +144,18 @@ def test_a_bad_row_of_ids_is_named(row):
     Path("ids.csv").write_text(f"0,1\n{row}\n")
     with pytest.raises(InputError, match=r"ids\.csv, line 2: a token needs 2 different ids from 0 to 3"):
         read_expert_ids(Path("ids.csv"), 4, 2)
+
+
+def test_a_folder_of_our_own_fp8_and_fused_exports_serves_as_the_incumbent(cli):
+    job = (f"replay={MIXTRAL}", "kernel=sglang_moe", "model=deepseek_v3", "model.tp=8", "hardware=h100", QUIET)
+    job += ("budget.configs=12", "strategy=random")
+    for out, precision in {"blocks": (), "tensor": ("model.block_shape=null", "seed=1")}.items():
+        cli("run", *job, *precision, f"out={out}")
+        cli("export", out, "--format", "sglang", "--to", "tuned")
+    for out, precision in {"blocks": (), "tensor": ("model.block_shape=null",)}.items():
+        cli("run", *job, *precision, "incumbent=tuned", "out=again", "fresh=true")
+        rows = json.loads(Path("again/run.json").read_text())["rows"]
+        assert [row["incumbent"] for row in rows] == [entry["config"] for entry in table(out)["entries"]]
+    for dtype in ("fp8", "fp8_w8a8"):
+        loaded = kexp.load_table("tuned", device="NVIDIA H100 80GB HBM3", dtype=dtype, block_shape=[128, 128])
+        assert "E=257" in loaded.name

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from helpers import MIXTRAL, ON_CPU, QUIET, ROOT, python, relabel, table, trials
 
-from kexp.kernels.engines.package import INTERFACES, Package
+from kexp.engines.moe.interface import INTERFACES
+from kexp.engines.source import Package
 
 H100 = "NVIDIA H100 80GB HBM3"
 TINY = (
@@ -110,7 +111,7 @@ def own_loader(engine, folder, tuned, monkeypatch):
         "get_device_name": lambda: H100,
         "get_exec": lambda: SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False)),
     }
-    return Package(engine, folder).picker.pick(module, ["get_moe_configs"], stand_ins).get_moe_configs
+    return Package(INTERFACES[engine], folder).extractor.extract(module, ["get_moe_configs"], stand_ins).get_moe_configs
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

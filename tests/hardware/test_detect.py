@@ -4,7 +4,7 @@ import pynvml
 import pytest
 from helpers import environment
 
-from kexp.cli.groups import Groups
+from kexp.config.groups import ConfigGroups
 from kexp.core.errors import NotApplicableError
 from kexp.core.experiment import Hardware
 from kexp.hardware import amd, detect
@@ -14,10 +14,10 @@ from kexp.hardware.detect import visible_gpus
 NAMES = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX 4090"]
 ROCM_TORCH = """
 from types import SimpleNamespace as Stub
-version, card = Stub(hip="7.0"), Stub(name="AMD Instinct MI300X", major=9, minor=4)
+version, card = Stub(multi_processor_count=304, hip="7.0"), Stub(name="AMD Instinct MI300X", major=9, minor=4)
 cuda = Stub(device_count=lambda: 2, get_device_properties=lambda _: card, mem_get_info=lambda _: (7, 8))
 """
-CATALOGUE = {hardware.name: hardware for hardware in Groups().hardware()}
+CATALOGUE = {hardware.name: hardware for hardware in ConfigGroups().hardware()}
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,16 @@ def three_cards(monkeypatch):
         "DeviceGetCudaComputeCapability": lambda index: (8, 9) if index == 2 else (9, 0),
         "DeviceGetPciInfo": lambda index: SimpleNamespace(pciDeviceId=0x233010DE + (index << 16)),
         "DeviceGetMaxClockInfo": lambda *_: 1980,
+        "DeviceGetNumGpuCores": lambda _: 16896,
         "DeviceGetMemoryInfo": lambda _: SimpleNamespace(total=80 * 2**30, free=79 * 2**30),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_a_card_that_conf_lacks_gets_its_sms_from_the_driver():
+    assert choose(CATALOGUE["auto"], visible_gpus(), []).sms == 132
 
 
 def chosen(name):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from kexp.engines.moe.file import KNOBS
 from kexp.kernels import fused_moe
-from kexp.kernels.moe_steps import PAIRS_AT_ONCE, group_pairs
-from kexp.tables.moe import KNOBS
+from kexp.kernels._moe.steps import PAIRS_AT_ONCE, group_pairs
 
 
 def layer(device, M, E=4, N=40, K=72, topk=2, ep=1, routing="uniform", dtype="fp16"):

@@ -8,7 +8,7 @@ import torch
 from kexp.bench.kernel.check import Expected
 from kexp.core.experiment import Method
 from kexp.kernels import graph_ops
-from kexp.kernels.graph_settings import DENSE, checked_settings
+from kexp.kernels._graph.settings import DENSE, checked_settings
 
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 VARIANTS = [

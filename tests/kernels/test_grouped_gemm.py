@@ -9,13 +9,13 @@ import torch
 from helpers import ON_CPU, ROOT, python, table
 
 import kexp
-from kexp.cli.groups import CONF
-from kexp.cli.yamlfile import read_yaml
+from kexp.config.blocks.space import parse_space
+from kexp.config.groups import CONF
+from kexp.config.yamlfile import read_yaml
 from kexp.core.point import Point
 from kexp.core.problem import Problem
-from kexp.core.space_yaml import parse_space
 from kexp.kernels import grouped_gemm
-from kexp.kernels.grouped_launch import Routing, Tiling
+from kexp.kernels._grouped.launch import Routing, Tiling
 from kexp.kernels.grouped_linear import grouped_linear, sort_by_expert
 
 TINY = {"E": 4, "N": 64, "K": 64, "topk": 2}

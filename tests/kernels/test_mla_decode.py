@@ -4,7 +4,7 @@ import torch
 import kexp
 from kexp.core.point import Point, point
 from kexp.kernels import mla_decode
-from kexp.kernels.common import torch_dtype
+from kexp.kernels._common import torch_dtype
 from kexp.tables.table import Entry, Rule, Table
 
 OPTIONS = {"num_warps": 4, "num_stages": 2}

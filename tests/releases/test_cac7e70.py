@@ -125,7 +125,7 @@ def _write_block_size(out, M, BLOCK_SIZE_M: tl.constexpr, BLOCK_SIZE_N: tl.const
 
 def test_the_names_and_their_parameters():
     names = {"InputError", "KexpError", "Match", "NoConfigError", "Table", "TableWarning", "__version__"}
-    assert {*names, "load_table", "pin"} <= set(kexp.__all__) <= set(vars(kexp))
+    assert {*names, "load_table", "pin"} <= set(kexp.__all__) <= {name for name in dir(kexp) if hasattr(kexp, name)}
     inspect.signature(kexp.load_table).bind(path="", device=None, strict=False, E=8)
     inspect.signature(kexp.pin).bind(kernel=None, table=None, case=None, strict=False)
     assert issubclass(kexp.InputError, ValueError) and issubclass(kexp.NoConfigError, LookupError)

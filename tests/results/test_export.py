@@ -8,7 +8,7 @@ from helpers import MIXTRAL, ON_CPU, QUIET, table
 import kexp
 from kexp.bench.replay import Recording
 from kexp.core.point import Point
-from kexp.results.grids import as_csv, markdown
+from kexp.results.tabular import as_csv, markdown
 
 NAME = "E=8,N=3584,device_name=NVIDIA_H100_80GB_HBM3.json"
 LABELS = ("kernel=fused_moe", "model=mixtral_8x7b", "model.tp=4", "hardware=h100")

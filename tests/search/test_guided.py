@@ -9,9 +9,9 @@ from kexp.core.constraints import Constraint
 from kexp.core.point import Point
 from kexp.core.problem import Problem
 from kexp.core.space import Space
-from kexp.core.trial import Status, Trial
 from kexp.search import guided
 from kexp.search.guided import MAX_PENDING, Guided
+from kexp.search.search_space import SearchSpace
 
 POWERS = (1, 2, 4, 8, 16, 32, 64, 128)
 CASES = tuple(Point(size=size) for size in (2, 8, 64))
@@ -25,13 +25,12 @@ def bowl(config, case):
 
 
 def measure(problem, clock, config):
-    times = {case: clock(config, case) for case in problem.cases_for(config)}
-    return [Trial(case, config, Status.ERROR if time is None else Status.OK, time) for case, time in times.items()]
+    return config, {case: clock(config, case) for case in problem.cases_for(config)}
 
 
 def search(problem, clock, budget, *, seed=0, window=8, incumbents=()):
     """The configs tried, in order, with a window of them under way."""
-    strategy, tried, pending = Guided(problem, seed), list(incumbents), deque(incumbents)
+    strategy, tried, pending = Guided(SearchSpace(problem), seed), list(incumbents), deque(incumbents)
     while True:
         asked = strategy.ask(min(window - len(pending), budget - len(tried)), set(tried))
         assert all(config in problem.space and problem.is_usable(config) for config in asked)
@@ -40,7 +39,7 @@ def search(problem, clock, budget, *, seed=0, window=8, incumbents=()):
         if not pending:
             assert len(set(tried)) == len(tried)
             return tried
-        strategy.tell(measure(problem, clock, pending.popleft()))
+        strategy.tell(*measure(problem, clock, pending.popleft()))
 
 
 def worst_case(configs):
@@ -107,22 +106,22 @@ def test_keeps_its_aim_with_more_results_than_a_model_holds(monkeypatch):
 
 
 def test_holds_back_while_much_is_pending():
-    strategy = Guided(TILES, 0)
+    strategy = Guided(SearchSpace(TILES), 0)
     asked = strategy.ask(200, set())
     assert len(asked) == MAX_PENDING
     assert strategy.ask(200, set(asked)) == []
-    strategy.tell(measure(TILES, bowl, asked[0]))
+    strategy.tell(*measure(TILES, bowl, asked[0]))
     assert len(strategy.ask(200, set(asked))) == 1
 
 
 def test_resumes_from_old_trials_told_in_parts():
     old = list(islice(TILES.shuffled(random.Random(0)), 60))
-    whole, parts = Guided(TILES, 0), Guided(TILES, 0)
+    whole, parts = Guided(SearchSpace(TILES), 0), Guided(SearchSpace(TILES), 0)
     for config in old:
-        trials = measure(TILES, bowl, config)
-        whole.tell(trials)
-        parts.tell(trials[:2])
-        parts.tell(trials[1:])
+        times = list(measure(TILES, bowl, config)[1].items())
+        whole.tell(config, dict(times))
+        parts.tell(config, dict(times[:2]))
+        parts.tell(config, dict(times[1:]))
     asked = parts.ask(12, set(old))
     assert asked == whole.ask(12, set(old))
     assert set(asked).isdisjoint(old)

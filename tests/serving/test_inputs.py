@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from kexp.bench.serving.launch import launch_for
+from kexp.bench.serving.command import command_for
 from kexp.bench.serving.requests import make_requests
-from kexp.cli.groups import CONF
-from kexp.cli.run.serving_block import parse_serving
-from kexp.cli.yamlfile import read_yaml
+from kexp.config.blocks.serving import parse_serving
+from kexp.config.groups import CONF
+from kexp.config.yamlfile import read_yaml
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 
@@ -26,7 +26,7 @@ def serving(engine, **workload):
 
 def test_knobs_become_flags_environment_and_options():
     config = {"block_reuse": False, "multi_block": False, "expert_parallel": False, "tp": 2, "moe_table": "/t"}
-    launch = launch_for(serving("vllm"), config, 1, Path("o"))
+    launch = command_for(serving("vllm"), config, 1, Path("o"))
     assert launch.words[2] == "my model; rm x" and "'my model; rm x'" in str(launch)
     assert launch.words[7:] == [
         *("--no-enable-prefix-caching", "--attention-config.flash_attn_max_num_splits_for_cuda_graph", "1"),
@@ -34,7 +34,7 @@ def test_knobs_become_flags_environment_and_options():
     ]
     assert (launch.env["VLLM_TUNED_CONFIG_FOLDER"], launch.proofs) == ("/t", ["Using configuration from /t/"])
     config = {"block_reuse": True, "kv_dtype": "fp8", "scheduling": "no_evict", "custom_all_reduce": True}
-    assert launch_for(serving("trtllm"), config, 1, Path("o")).options == {
+    assert command_for(serving("trtllm"), config, 1, Path("o")).options == {
         "kv_cache_config": {"enable_block_reuse": True, "dtype": "fp8"},
         "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
     }

@@ -2,7 +2,7 @@
 
     kexp (client.py)          never imports torch
     └─ supervisor.py          imports torch once, never touches CUDA, and schedules the job (scheduler.py)
-       ├─ one worker          the only process that runs the kernel's code on the device (station.py)
+       ├─ one worker          the only process that runs the kernel's code on the device (worker.py)
        └─ a compiler a core   fills Triton's disk cache ahead of the worker (pool.py, compiler.py)
 
 Workers and compilers are forked (child.py), so replacing a dead one costs no import.

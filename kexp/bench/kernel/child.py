@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
 from kexp.bench.kernel.faults import Fault, Stage, classify
-from kexp.bench.kernel.reporter import Board, Reporter
+from kexp.bench.kernel.reporter import Reporter, SharedStatus
 from kexp.core.processes import end_with
-from kexp.core.trial import Status
+from kexp.core.trial import Status, TimeLimit
 
 WATCH_S = 0.1  # how often a silent child is looked at
 GRACE_S = 0.3  # waiting this long for a cancelled call is cheaper than replacing the process
@@ -20,13 +20,13 @@ GRACE_S = 0.3  # waiting this long for a cancelled call is cheaper than replacin
 _running: set[int] = set()
 
 
-class Child:
+class ChildProcess:
     """The parent's handle. The process is forked at the first call, and again at the first call after it was lost."""
 
     def __init__(self, build: Callable[[Reporter], object], limits_s: Mapping[Stage, float]) -> None:
         self._build, self._limits_s = build, limits_s
         self._process: tuple[int, Connection] | None = None
-        self._board = Board()
+        self._status = SharedStatus()
         self._mid_call = False
         self._has_answered = False
 
@@ -37,19 +37,19 @@ class Child:
     @property
     def stage_s(self) -> float:
         """How long the latest stage has lasted. Just after a call, that is its last stage alone."""
-        return self._board.stage()[1]
+        return self._status.stage()[1]
 
     async def call(self, method: str, *arguments: object, on_item: Callable[[Any], None] = lambda _: None) -> Any:
         if self._mid_call:
             await self._abandon_call()
-        self._board.post(Stage.SETUP, None)
+        self._status.post(Stage.SETUP, None)
         _, connection = self._process or self._fork()
         with suppress(OSError):  # a death since the last call shows as the end of the answers
             connection.send((method, arguments))
         return await self._answer(connection, on_item)
 
     def reassign(self, build: Callable[[Reporter], object], limits_s: Mapping[Stage, float]) -> None:
-        """For the next process. One that lives on has to be told of the change by a call."""
+        """Set what the next process will serve. A process that lives on has to be told of the change by a call."""
         self._build, self._limits_s = build, limits_s
 
     def kill(self) -> int:
@@ -75,7 +75,7 @@ class Child:
             except Fault as fault:
                 if fault.lethal:
                     self.kill()
-                fault.stage, fault.config = self._board.stage()[0], self._board.config()
+                fault.stage, fault.config = self._status.stage()[0], self._status.config()
                 fault.doubtful &= not is_new
                 raise
             if kind == "last":
@@ -86,16 +86,17 @@ class Child:
 
     async def _receive(self, connection: Connection) -> Any:
         while not connection.poll():
-            stage, seconds = self._board.stage()
+            stage, seconds = self._status.stage()
             if seconds >= (limit_s := self._limits_s[stage]):
-                raise Fault(Status.TIMEOUT, f"{stage.value} took longer than {limit_s:g} s", lethal=True)
+                limit = TimeLimit(stage.value, limit_s)
+                raise Fault(Status.TIMEOUT, str(limit), lethal=True, time_limit=limit)
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(WATCH_S, limit_s - seconds, *self._limits_s.values())):
                     await readable(connection)
         try:
             return connection.recv()
         except (EOFError, OSError):
-            code, (stage, _) = self.kill(), self._board.stage()
+            code, (stage, _) = self.kill(), self._status.stage()
             how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             status = Status.COMPILE_ERROR if stage is Stage.COMPILE else Status.CRASHED
             raise Fault(status, f"the process {how} while {stage.value}", lethal=True, doubtful=True) from None
@@ -115,7 +116,7 @@ class Child:
         parent = os.getpid()
         pid = os.fork()
         if pid == 0:
-            _live(far_end, self._board, self._build, parent)
+            _live(far_end, self._status, self._build, parent)
         _running.add(pid)
         far_end.close()
         self._process = pid, near_end
@@ -145,12 +146,12 @@ def _signal_group(pid: int) -> None:
             send(pid, signal.SIGKILL)
 
 
-def _live(connection: Connection, board: Board, build: Callable[[Reporter], object], parent: int) -> NoReturn:
+def _live(connection: Connection, status: SharedStatus, build: Callable[[Reporter], object], parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         end_with(parent, signal.SIGKILL)
-        _serve(connection, Reporter(connection, board), build)
+        _serve(connection, Reporter(connection, status), build)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -2,34 +2,34 @@
 
 import atexit
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from kexp.bench.kernel.pace import Pace
-from kexp.core.errors import KexpError
+from kexp.bench.kernel.pipeline import PipelineDepth
+from kexp.core import events
+from kexp.core.errors import RESUME, KexpError
 from kexp.core.experiment import Experiment, Hardware
 from kexp.core.point import Case, Config
-from kexp.core.processes import Helper, usable_cores
-from kexp.core.roles import CaseFacts
-from kexp.core.space import Space
+from kexp.core.processes import HelperProcess, usable_cores
+from kexp.core.protocols import CaseFacts, Description
 from kexp.core.trial import Phase, Timer, Trial
 from kexp.hardware.detect import driver_version
 
-_supervisors: dict[tuple[bool, str | None], Helper] = {}
+_supervisors: dict[tuple[bool, str | None], HelperProcess] = {}
 
 
-def start_supervisor(hardware: Hardware) -> Helper:
+def start_supervisor(hardware: Hardware) -> HelperProcess:
     """The supervisor for this hardware, started if need be. Call it early: importing torch takes seconds."""
     interpreted, uuid = key = hardware.is_interpreter, hardware.uuid
     if key not in _supervisors or not _supervisors[key].alive:
         environment = {"TRITON_INTERPRET": str(int(interpreted)), "CUDA_VISIBLE_DEVICES": uuid or ""}
         if "HIP_VISIBLE_DEVICES" in os.environ:  # on AMD, it would win
             environment["HIP_VISIBLE_DEVICES"] = uuid or ""
-        _supervisors[key] = Helper("kexp.bench.kernel.supervisor", environment)
+        _supervisors[key] = HelperProcess("kexp.bench.kernel.supervisor", environment)
         atexit.register(_supervisors[key].stop)
     return _supervisors[key]
 
@@ -42,7 +42,7 @@ class KernelBench:
         # Where cores are plenty the worker gets one to itself: everything waits for it.
         compilers = 0 if interpreted else experiment.method.compile_workers or usable_cores() - (usable_cores() > 4)
         self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
-        self._pace = Pace(compilers)
+        self._depth = PipelineDepth(compilers)
         self._supervisor = start_supervisor(experiment.hardware)
         self._sender = ThreadPoolExecutor(1)
         self._send(experiment, compilers, log.absolute())
@@ -59,25 +59,18 @@ class KernelBench:
 
     @property
     def capacity(self) -> int:
-        return self._pace.capacity
+        return self._depth.capacity
 
-    @property
-    def provenance(self) -> Mapping[str, str | None]:
-        hardware, cache = self._experiment.hardware, "cold" if self._experiment.method.cold_cache else "warm"
-        sampling = self._experiment.method.sampling
+    @cached_property
+    def description(self) -> Description:
+        hardware, method = self._experiment.hardware, self._experiment.method
         if hardware.is_interpreter:
-            return {
-                "device": "Triton interpreter",
-                "driver": None,
-                "timing": f"wall clock{sampling}",
-                **self._description[0],
-            }
-        timing = f"device events, {cache} L2{sampling}"
-        return {"device": hardware.device_name, "driver": driver_version(), "timing": timing, **self._description[0]}
-
-    @property
-    def own_space(self) -> Space | None:
-        return self._description[1]
+            facts = {"device": "Triton interpreter", "driver": None, "timing": f"wall clock{method.sampling}"}
+        else:
+            timing = f"device events, {'cold' if method.cold_cache else 'warm'} L2{method.sampling}"
+            facts = {"device": hardware.device_name, "driver": driver_version(), "timing": timing}
+        description: Description = self._request("ask", "describe")
+        return replace(description, provenance={**facts, **description.provenance})
 
     def survey(self, case: Case) -> CaseFacts:
         facts: CaseFacts = self._request("ask", "survey", case)
@@ -100,11 +93,6 @@ class KernelBench:
         trials: list[Trial] = self._request("race", case, configs, rounds, phase)
         return trials
 
-    @cached_property
-    def _description(self) -> tuple[dict[str, str], Space | None]:
-        description: tuple[dict[str, str], Space | None] = self._request("ask", "describe")
-        return description
-
     def _request(self, *message: object, until: str = "reply") -> Any:
         self._send(*message)
         while (answer := self._receive())[0] != until:
@@ -112,18 +100,18 @@ class KernelBench:
         return answer[1]
 
     def _send(self, *message: object) -> None:
-        """From a thread: with both pipes full, each side would wait for the other to read. `_receive` sees a death."""
+        """Send from a thread: with both pipes full, each side would wait for the other. `_receive` notices a death."""
         self._sender.submit(self._supervisor.connection.send, message)
 
     def _receive(self) -> tuple[str, Any]:
         try:
             kind, value = self._supervisor.connection.recv()
         except (EOFError, OSError):
-            raise KexpError("the process that runs the kernels has died. The same command goes on.") from None
+            raise KexpError(f"the process that runs the kernels has died. {RESUME}") from None
         if kind == "error":
             raise value
-        if kind == "spent":
-            self._pace.note(value)
+        if kind == "durations":
+            self._depth.note(value)
         if kind == "warning":
-            warnings.warn(value, stacklevel=1)
+            events.warning(value)
         return kind, value

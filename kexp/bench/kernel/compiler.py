@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from kexp.bench.kernel.faults import Stage
 from kexp.bench.kernel.reporter import Reporter
-from kexp.bench.kernel.source import Source
+from kexp.bench.kernel.source import KernelFile
 from kexp.core.experiment import Kernel
 
 NICENESS = 10  # the worker and the scheduler must never wait for a core
@@ -89,7 +89,7 @@ class Compiler:
     def __init__(self, kernel: Kernel, reporter: Reporter) -> None:
         os.nice(NICENESS)
         self._reporter = reporter
-        Source(kernel)
+        KernelFile(kernel)
 
     def wake(self) -> None:
         """Calling anything starts the process."""

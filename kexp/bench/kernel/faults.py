@@ -1,17 +1,16 @@
 """What can go wrong with a config, and the status that each thing gets."""
 
-import traceback
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 
 import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources
 
-from kexp.core.errors import InputError, KexpError
+from kexp.core.errors import RESUME, InputError, KexpError
+from kexp.core.plugins import own_traceback
 from kexp.core.point import Config
-from kexp.core.trial import Status
+from kexp.core.trial import Status, TimeLimit
 
 MAX_REASON = 240
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
@@ -35,6 +34,7 @@ class Fault(Exception):
     """An earlier config could be the cause, so only a new process can tell."""
     stage: Stage = Stage.RUN
     config: Config | None = None
+    time_limit: TimeLimit | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Fault, tuple(vars(self).values())
@@ -46,7 +46,7 @@ def classify(error: BaseException, stage: Stage) -> Fault | KexpError:
         return error
     reason, text = one_line(error), str(error).lower()
     if "no space left on device" in text or "disk quota exceeded" in text:
-        return KexpError(f"the disk is full ({reason}). Free some space, and the same command goes on from here.")
+        return KexpError(f"the disk is full ({reason}). Free some space. {RESUME}")
     if is_out_of_memory(error):
         return Fault(Status.OUT_OF_RESOURCES, reason, lethal=True, doubtful=True)
     if not device_works():
@@ -84,15 +84,3 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     telling = next((line for line in lines if "fatal" in line), lines[0] if lines else "")
     return f"{type(error).__name__}: {telling}".removesuffix(": ")[:MAX_REASON]
-
-
-def own_traceback(error: BaseException) -> str:
-    """The traceback from the user's first frame on."""
-    frames = error.__traceback__
-    while frames and _is_plumbing(frames.tb_frame.f_code.co_filename):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-
-
-def _is_plumbing(filename: str) -> bool:
-    return Path(filename).parent == Path(__file__).parent or "importlib" in filename or "functools" in filename

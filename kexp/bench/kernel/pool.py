@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from kexp.bench.kernel.child import Child
+from kexp.bench.kernel.child import ChildProcess
 from kexp.bench.kernel.compiler import Build, Compiler
 from kexp.bench.kernel.faults import Fault, Stage
 from kexp.core.errors import KexpError
@@ -16,15 +16,15 @@ class CompilePool:
     def __init__(self, kernel: Kernel, size: int, limits_s: Mapping[Stage, float]) -> None:
         self._make, self._limits_s = partial(Compiler, kernel), limits_s
         self._builds: dict[str, asyncio.Task[Fault | None]] = {}
-        self._employ([Child(self._make, limits_s) for _ in range(size)])
+        self._employ([ChildProcess(self._make, limits_s) for _ in range(size)])
 
     def take_over(self, last: "CompilePool") -> None:
         for compiler in last._compilers:
             compiler.reassign(self._make, self._limits_s)
         self._employ(last._compilers)
 
-    def _employ(self, compilers: list[Child]) -> None:
-        self._compilers, self._idle = compilers, asyncio.LifoQueue[Child]()
+    def _employ(self, compilers: list[ChildProcess]) -> None:
+        self._compilers, self._idle = compilers, asyncio.LifoQueue[ChildProcess]()
         for compiler in compilers:
             self._idle.put_nowait(compiler)
 
@@ -60,7 +60,7 @@ class CompilePool:
         return None
 
     @asynccontextmanager
-    async def _borrowed(self) -> AsyncIterator[Child]:
+    async def _borrowed(self) -> AsyncIterator[ChildProcess]:
         compiler = await self._idle.get()
         try:
             yield compiler

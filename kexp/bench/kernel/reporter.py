@@ -13,14 +13,14 @@ from kexp.core.point import Config
 
 STAGES = list(Stage)
 HEADER = struct.Struct("dB")
-BOARD_BYTES = 2**20
+STATUS_BYTES = 2**20
 
 
-class Board:
+class SharedStatus:
     """Memory that both share. It outlasts the child, and unlike a message it costs a trial no system call."""
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, BOARD_BYTES)
+        self._memory = mmap.mmap(-1, STATUS_BYTES)
         self.post(Stage.SETUP, None)
 
     def post(self, stage: Stage, config: Config | None) -> None:
@@ -41,8 +41,8 @@ class Board:
 class Reporter:
     """The child's end."""
 
-    def __init__(self, connection: Connection, board: Board) -> None:
-        self._connection, self._board = connection, board
+    def __init__(self, connection: Connection, status: SharedStatus) -> None:
+        self._connection, self._status = connection, status
         self.stage = Stage.SETUP
         self._config: Config | None = None
         self.retiring = False
@@ -51,7 +51,7 @@ class Reporter:
     def enter(self, stage: Stage, config: Config | None = None) -> None:
         """Each call starts the stage's time limit anew."""
         self.stage, self._config = stage, config
-        self._board.post(stage, config)
+        self._status.post(stage, config)
 
     @contextmanager
     def during(self, stage: Stage) -> Iterator[None]:

@@ -5,19 +5,21 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kexp.bench.kernel.child import Child
+from kexp.bench.kernel.child import ChildProcess
 from kexp.bench.kernel.compiler import Build
 from kexp.bench.kernel.faults import Fault, Stage
-from kexp.bench.kernel.pace import Spent
+from kexp.bench.kernel.pipeline import ConfigDurations
 from kexp.bench.kernel.pool import CompilePool
-from kexp.bench.kernel.station import Station
+from kexp.bench.kernel.worker import Worker
+from kexp.core import events
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment, Kernel
-from kexp.core.point import Case, Config, spell
+from kexp.core.point import Case, Config, format_pairs
 from kexp.core.trial import Phase, Status, Trial
 from kexp.hardware.lock import GpuLock
 
@@ -28,16 +30,16 @@ MAX_FAULTS_IN_A_ROW = 2  # one crash may be one case's own; after two, a config 
 
 
 class Scheduler:
-    def __init__(self, experiment: Experiment, compilers: int, warn: Callable[[str], None] = print) -> None:
+    def __init__(self, experiment: Experiment, compilers: int, warn: Callable[[str], None] = events.warning) -> None:
         assert experiment.kernel is not None
         method = experiment.method
         limits_s = dict.fromkeys(Stage, method.run_s) | {Stage.SETUP: SETUP_LIMIT_S, Stage.COMPILE: method.compile_s}
         self._experiment, self._limits_s = experiment, limits_s
-        self._loaded = _what_is_loaded(experiment.kernel, compilers)
+        self._kernel, self._compilers = experiment.kernel, compilers
         self._warn = warn
         self._discovers = not experiment.hardware.is_interpreter
         self._discovery_is_cleared = not self._discovers  # of spoiling `run`; one right answer clears it
-        self._worker = Child(partial(Station, experiment), limits_s)
+        self._worker = ChildProcess(partial(Worker, experiment), limits_s)
         self.pool = CompilePool(experiment.kernel, compilers, limits_s)
         self._last_discovery: tuple[int | None, float] = None, 0.0  # in which process, and how long it took
         self._prepared: set[Case] = set()
@@ -49,13 +51,13 @@ class Scheduler:
         self._card = GpuLock(experiment.hardware.uuid)
 
     async def ask(self, method: str, *arguments: object) -> Any:
-        """A call in which no config runs, so a fault ends the job."""
+        """Call the worker for something in which no config runs, so that a fault ends the job."""
         try:
             return await self._call(method, *arguments)
         except Fault as fault:
             raise _setup_failed(fault) from None
 
-    async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> Spent:
+    async def try_config(self, config: Config, cases: Sequence[Case], emit: Callable[[Trial], None]) -> ConfigDurations:
         submitted = time.monotonic()
         needs, has_died = await self._discover(config, cases)
         builds = {case: [self.pool.compile(build) for build in needs.get(case, ())] for case in cases}
@@ -63,12 +65,12 @@ class Scheduler:
         faults = {case: next(filter(None, await asyncio.gather(*builds[case])), None) for case in cases}
         for case, fault in faults.items():
             if fault:
-                emit(_blame(fault, config, case))
+                emit(_failed_trial(fault, config, case))
         compiled = time.monotonic()
         async with self._one_config:
             started = time.monotonic()
             await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
-        return Spent(compiled - submitted, time.monotonic() - started)
+        return ConfigDurations(compiled - submitted, time.monotonic() - started)
 
     async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         if phase is Phase.PROBE:  # a new size may need new kernels, which the worker would compile one by one
@@ -77,26 +79,35 @@ class Scheduler:
         try:
             trials: list[Trial] = await self._call("race", case, configs, rounds, phase, on_item=self._warn)
         except Fault as fault:
-            return [_blame(fault, configs[0] if fault.config is None else fault.config, case)]
+            return [_failed_trial(fault, configs[0] if fault.config is None else fault.config, case)]
         return trials
 
     async def take_over(self, last: "Scheduler", log: Path) -> None:
         """Go on with the processes of the job before, if they have this job's kernel file loaded as it needs it."""
-        if self._loaded is None or self._loaded != last._loaded:
+        if not await last._can_serve(self._kernel, self._compilers):
             last.close()
             return
         self._worker = last._worker
-        self._worker.reassign(partial(Station, self._experiment), self._limits_s)
+        self._worker.reassign(partial(Worker, self._experiment), self._limits_s)
         self.pool.take_over(last.pool)
-        if self._worker.pid:
-            try:
-                await self._worker.call("begin", self._experiment, log)
-            except (Fault, KexpError):  # a new worker will meet the same trouble, and report it
-                self._worker.kill()
+        try:
+            await self._worker.call("begin", self._experiment, log)
+        except (Fault, KexpError):  # a new worker will meet the same trouble, and report it
+            self._worker.kill()
 
     def close(self) -> None:
         self.pool.clear()
         self._worker.kill()
+
+    async def _can_serve(self, kernel: Kernel, compilers: int) -> bool:
+        """Steering a target changes another package for good, so such a job never shares its processes."""
+        is_alike = (kernel.source, compilers) == (self._kernel.source, self._compilers)
+        if not is_alike or kernel.target or self._kernel.target or not self._worker.pid:
+            return False
+        try:
+            return bool(await self._worker.call("is_loaded_for", kernel))
+        except (Fault, KexpError):
+            return False
 
     async def _call(
         self, method: str, *arguments: object, trusted: bool = False, on_item: Callable[[Any], None] = lambda _: None
@@ -116,7 +127,7 @@ class Scheduler:
                     first_death = first_death or (fault if fault.status is Status.CRASHED else None)
                 else:
                     if first_death:
-                        where = spell(first_death.config or {})
+                        where = format_pairs(first_death.config or {})
                         self._warn(f"at {where}, {first_death.reason}; a new worker did not, so no config is blamed")
                     return result
 
@@ -172,23 +183,16 @@ class Scheduler:
                 await self._call("measure", config, left, trusted=trusted, on_item=take)
             except Fault as fault:
                 for case in left[:1]:  # none, if it struck after the last trial
-                    take(_blame(fault, config, case))
+                    take(_failed_trial(fault, config, case))
         for case in left:
             last = streak[-1]
-            emit(Trial(case, config, last.status, error=f"not run: at {spell(last.case)}, {last.error}"))
+            emit(replace(last, case=case, error=f"not run: at {format_pairs(last.case)}, {last.error}"))
 
 
-def _what_is_loaded(kernel: Kernel, compilers: int) -> object:
-    """None where loading the file depends on the job, or changes another package."""
-    path = Path(kernel.source)
-    has_hook = kernel.engine or (path.suffix == ".py" and path.is_file() and b"def load(" in path.read_bytes())
-    return None if kernel.target or has_hook else (kernel.source, compilers)
-
-
-def _blame(fault: Fault, config: Config, case: Case) -> Trial:
+def _failed_trial(fault: Fault, config: Config, case: Case) -> Trial:
     if fault.stage is Stage.SETUP and fault.status is not Status.OUT_OF_RESOURCES:
         raise _setup_failed(fault)
-    return Trial(case, config, fault.status, error=fault.reason)
+    return Trial(case, config, fault.status, error=fault.reason, time_limit=fault.time_limit)
 
 
 def _setup_failed(fault: Fault) -> KexpError:

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import re
 import sys
@@ -16,30 +15,37 @@ from typing import Any
 
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Kernel
+from kexp.core.plugins import is_file, load_source
 
 REQUIRED = ("inputs", "reference", "run")
 INNER_IMPORT = re.compile(r"^[ \t]+(?:from|import)[ \t]+([A-Za-z_][\w.]*)", re.MULTILINE)
 
 
-class Source:
+class KernelFile:
     def __init__(self, kernel: Kernel) -> None:
         before = set(sys.modules)
-        self.module = _load(kernel.source)
+        sys.dont_write_bytecode |= is_file(kernel.source)  # a neighbour's cached bytecode could hide an edit too
+        self.module = load_source(kernel.source, "kexp_kernel")
         self._name = kernel.source
         for name in REQUIRED:
             if not self.has(name):
                 raise InputError(f"{kernel.source} must define inputs, reference and run; it lacks {name}")
         self.target = None if kernel.target is None else self._find(kernel.target)
         self._import_inner_modules()
-        self.facts: Mapping[str, str] = (self.has("load") and self.bind("load", (), kernel.settings, {})()) or {}
+        self._loaded_with = self._settings_for_load(kernel)
+        self.facts: Mapping[str, str] = (self.has("load") and self.module.load(**self._loaded_with)) or {}
         self._brought_in = [self.module, *(module for name, module in list(sys.modules.items()) if name not in before)]
+
+    def is_loaded_for(self, kernel: Kernel) -> bool:
+        """Whether `load` got the settings that this kernel would give it. It runs only once in a process."""
+        return repr(self._settings_for_load(kernel)) == repr(self._loaded_with)  # repr tells 1 from true
 
     def has(self, function: str) -> bool:
         return inspect.isfunction(inspect.unwrap(getattr(self.module, function, None)))  # type: ignore[arg-type]
 
     def bind(
         self, function: str, arguments: Sequence[Any], offered: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> Callable[[], Any]:
+    ) -> partial[Any]:
         """The call with its arguments, then each value that it names. A `**` parameter collects the rest of `given`."""
         target = getattr(self.module, function)
         names, required, takes_any = _parameters(target, len(arguments))
@@ -55,6 +61,20 @@ class Source:
         """A hash of the kernel file, the user's modules that it imports, and any imported Triton code."""
         texts = sorted(set(_relevant_texts(self._brought_in)))
         return hashlib.sha256(b"\0".join(texts)).hexdigest()[:16]
+
+    def user_files(self) -> dict[str, bytes]:
+        """The kernel file and the modules that it imports and that are not installed, each where an import finds it."""
+        if not is_file(self._name):
+            return {}
+        files = {Path(self._name).name: Path(self._name).read_bytes()}
+        for module, path in _python_files(self._brought_in[1:]):
+            if module is not self.module and not _is_installed(path) and module.__name__.partition(".")[0] != "kexp":
+                ending = "/__init__.py" if path.name == "__init__.py" else ".py"
+                files.setdefault(module.__name__.replace(".", "/") + ending, path.read_bytes())
+        return files
+
+    def _settings_for_load(self, kernel: Kernel) -> dict[str, Any]:
+        return self.bind("load", (), kernel.settings, {}).keywords if self.has("load") else {}
 
     def _find(self, target: str) -> Any:
         module_name, _, name = target.rpartition(":")
@@ -78,19 +98,6 @@ class Source:
                 importlib.import_module(name)
 
 
-def _load(source: str) -> ModuleType:
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    path = Path(source)
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    sys.dont_write_bytecode = True  # a cached copy would hide an edit made within the same second
-    spec = importlib.util.spec_from_file_location("kexp_kernel", path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @cache
 def _parameters(function: Callable[..., Any], positional: int) -> tuple[list[str], list[str], bool]:
     """The names left after the positional arguments, those of them without a default, and whether there is a `**`."""
@@ -102,14 +109,21 @@ def _parameters(function: Callable[..., Any], positional: int) -> tuple[list[str
 
 
 def _relevant_texts(modules: Sequence[ModuleType]) -> Iterable[bytes]:
-    for module in modules:
-        filename = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not isinstance(filename, str) or not filename.endswith(".py") or not Path(filename).is_file():
-            continue
+    for module, path in _python_files(modules):
         package = module.__name__.partition(".")[0]
         if package in ("torch", "triton") or (package == "kexp" and not module.__name__.startswith("kexp.kernels")):
             continue  # the versions of the first two are recorded
-        text = Path(filename).read_bytes()
-        installed = "-packages/" in filename or filename.startswith(sysconfig.get_path("stdlib"))
-        if module is modules[0] or not installed or b"triton" in text:
+        text = path.read_bytes()
+        if module is modules[0] or not _is_installed(path) or b"triton" in text:
             yield text
+
+
+def _python_files(modules: Sequence[ModuleType]) -> Iterable[tuple[ModuleType, Path]]:
+    for module in modules:
+        filename = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(filename, str) and filename.endswith(".py") and Path(filename).is_file():
+            yield module, Path(filename)
+
+
+def _is_installed(path: Path) -> bool:
+    return "-packages/" in str(path) or path.is_relative_to(sysconfig.get_path("stdlib"))

@@ -33,7 +33,7 @@ def serve(connection: Connection) -> None:
         while True:
             experiment, compilers, log = connection.recv()
             write_output_to(log)
-            kept = asyncio.run(_Job(connection).serve(experiment, compilers, kept, log))
+            kept = asyncio.run(_JobServer(connection).serve(experiment, compilers, kept, log))
     except (EOFError, ConnectionError):
         pass
     except Exception:
@@ -65,7 +65,7 @@ def _warm_triton() -> None:
         import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch imports it
 
 
-class _Job:
+class _JobServer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,7 +82,9 @@ class _Job:
             await readable(self._connection)
             match self._connection.recv():
                 case "submit", config, cases:
-                    self._spawn(self._reply(scheduler.try_config(config, cases, partial(self._send, "trial")), "spent"))
+                    self._spawn(
+                        self._reply(scheduler.try_config(config, cases, partial(self._send, "trial")), "durations")
+                    )
                 case "race", *arguments:
                     self._spawn(self._reply(scheduler.race(*arguments)))
                 case "ask", *arguments:

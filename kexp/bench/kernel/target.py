@@ -7,7 +7,7 @@ from typing import Any
 
 from kexp.core.errors import InputError, suggest
 from kexp.core.point import Case, Config, Point, is_number, point
-from kexp.core.roles import CaseFacts
+from kexp.core.protocols import CaseFacts
 from kexp.core.space import Space
 from kexp.tables.steering import DTYPES, Steering, dtypes_of
 

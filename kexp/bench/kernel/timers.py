@@ -13,14 +13,14 @@ HOLD_MARGIN = 1.15  # over what queueing took last time; a hold that proves too 
 HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 
 
-class Launch(NamedTuple):
+class TimedCall(NamedTuple):
     run: Callable[[], object]
     reset: Callable[[], object]
     """Puts back the inputs that `run` changes. It is never timed."""
 
 
 class WallTimer:
-    def sample(self, launches: Sequence[Launch], expected_us: float = 0.0) -> list[float]:
+    def sample(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[float]:
         times = []
         for launch in launches:
             launch.reset()
@@ -45,7 +45,7 @@ class DeviceTimer:
         self._hold_us = 200.0
         self._spare_events: list[torch.cuda.Event] = []
 
-    def sample(self, launches: Sequence[Launch], expected_us: float = 0.0) -> list[float]:
+    def sample(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[float]:
         """`expected_us` is about what one launch takes. While it runs, the next is queued at no cost."""
         spans = [self._queue(launch, expected_us if number else 0.0) for number, launch in enumerate(launches)]
         torch.cuda.synchronize()
@@ -53,7 +53,7 @@ class DeviceTimer:
         self._spare_events += [event for span in spans for event in span]
         return times
 
-    def _queue(self, launch: Launch, head_start_us: float) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    def _queue(self, launch: TimedCall, head_start_us: float) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         start, end = self._event(), self._event()
         while True:
             began = time.perf_counter()
@@ -74,7 +74,7 @@ class DeviceTimer:
     def _event(self) -> torch.cuda.Event:
         return self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
 
-    def _prepare_cache(self, launch: Launch) -> None:
+    def _prepare_cache(self, launch: TimedCall) -> None:
         launch.reset()
         if self._ballast is None:
             launch.run()

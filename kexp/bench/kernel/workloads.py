@@ -13,7 +13,7 @@ from torch import Tensor
 from kexp.bench.kernel.check import Expected
 from kexp.bench.kernel.faults import is_out_of_memory
 from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot, address, poison, raw, tensors_in
-from kexp.bench.kernel.source import Source
+from kexp.bench.kernel.source import KernelFile
 from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case
@@ -51,7 +51,7 @@ class Draw:
                 poison(tensor)
 
 
-class Workload:
+class CaseInputs:
     def __init__(self, draws: list[Draw], reference: Callable[[Draw], Expected], shared: object) -> None:
         self.draws = draws
         self._reference = reference
@@ -90,15 +90,15 @@ class Workload:
         return [int(raw(tensor).sum()) for tensor in (*expected.tensors, *copies)]
 
 
-class Workloads:
-    def __init__(self, experiment: Experiment, source: Source, device: str) -> None:
+class InputCache:
+    def __init__(self, experiment: Experiment, source: KernelFile, device: str) -> None:
         assert experiment.kernel is not None
         self._experiment, self._source, self._draws = experiment, source, experiment.kernel.draws
         self.offered = {**experiment.values, **experiment.kernel.given, "device": device}
-        self._built: dict[Case, Workload] = {}
+        self._built: dict[Case, CaseInputs] = {}
         self._snapshots: WeakValueDictionary[int, Snapshot] = WeakValueDictionary()
 
-    def get(self, case: Case) -> Workload:
+    def get(self, case: Case) -> CaseInputs:
         if case not in self._built:
             self._built[case] = self._with_room(lambda: self._build(case))
         return self._built[case]
@@ -109,7 +109,7 @@ class Workloads:
             if snapshot.changed():
                 snapshot.restore()
 
-    def _with_room(self, build: Callable[[], Workload]) -> Workload:
+    def _with_room(self, build: Callable[[], CaseInputs]) -> CaseInputs:
         try:
             return build()
         except Exception as error:
@@ -126,14 +126,14 @@ class Workloads:
             else {}
         )
 
-    def _build(self, case: Case) -> Workload:
+    def _build(self, case: Case) -> CaseInputs:
         draws = [self._draw(case, number) for number in range(self._draws)]
 
         def reference(draw: Draw) -> Expected:
             result = self._source.bind("reference", draw.arguments, {**self.offered, **case}, {})()
             return Expected(result, draw.tensors, self._experiment.method)
 
-        return Workload(draws, reference, self._shared)
+        return CaseInputs(draws, reference, self._shared)
 
     def _draw(self, case: Case, number: int) -> Draw:
         made = self._make("inputs", {**self._shared, "draw": number}, case, [case, number])

@@ -13,10 +13,10 @@ from typing import Self
 
 from kexp.bench.serving.metrics import medians
 from kexp.bench.serving.requests import make_requests
-from kexp.bench.serving.visit import Visit
+from kexp.bench.serving.server_run import ServerRun
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, Point
-from kexp.core.roles import CaseFacts
+from kexp.core.protocols import CaseFacts, Description
 from kexp.core.serving import digest
 from kexp.core.trial import Phase, Status, Timer, Trial
 from kexp.hardware.detect import driver_version
@@ -25,7 +25,7 @@ from kexp.hardware.detect import driver_version
 class ServingBench:
     """Its event loop runs only inside `collect` and `race`, which return between two measurements and never in one."""
 
-    timer, capacity, own_space = Timer.SERVING, 1, None
+    timer, capacity = Timer.SERVING, 1
 
     def __init__(self, experiment: Experiment, folder: Path, deadline: float) -> None:
         assert experiment.serving is not None
@@ -45,7 +45,7 @@ class ServingBench:
         self._runner.close()  # which cancels the work, and so stops the server
 
     @property
-    def provenance(self) -> dict[str, str | None]:
+    def description(self) -> Description:
         hardware, engine = self._experiment.hardware, self._serving.engine
         facts = {
             "device": hardware.device_name or "CPU",
@@ -56,7 +56,7 @@ class ServingBench:
         }
         with suppress(PackageNotFoundError, ValueError):
             facts["engine_version"] = version(engine.name)
-        return facts
+        return Description(facts)
 
     def survey(self, case: Case) -> CaseFacts:
         return CaseFacts()
@@ -68,7 +68,7 @@ class ServingBench:
 
         async def after(last: asyncio.Task[None] | None) -> None:
             await (last or asyncio.sleep(0))  # its server must be gone first
-            await self._visit(config, cases, Phase.SEARCH, 1, emit)
+            await self._run_server(config, cases, Phase.SEARCH, 1, emit)
 
         self._work = self._runner.get_loop().create_task(after(self._work))
         self._work.add_done_callback(lambda _: self._news.set())
@@ -104,29 +104,28 @@ class ServingBench:
                 if time.monotonic() + rounds * self._longest_s > self._deadline:
                     return []
                 trials: list[Trial] = []
-                self._runner.run(self._visit(config, self._experiment.cases, phase, rounds, trials.append))
+                self._runner.run(self._run_server(config, self._experiment.cases, phase, rounds, trials.append))
                 self._raced[config] = {trial.case: trial for trial in trials}
             if not self._raced[config][case].is_valid:
                 return [self._raced[config][case]]
         return [self._raced[config][case] for config in configs]
 
-    async def _visit(
+    async def _run_server(
         self, config: Config, cases: Sequence[Case], phase: Phase, rounds: int, emit: Callable[[Trial], None]
     ) -> None:
         started, left = time.monotonic(), list(cases)
         while left:  # a server that fails at one load is started again for the next
             async with AsyncExitStack() as stack:
-                visit = Visit(self._experiment, config, self._requests, self._folder)
-                if failure := await visit.start(stack):
+                server = ServerRun(self._experiment, config, self._requests, self._folder)
+                if failure := await server.start(stack):
                     for case in left:
-                        emit(Trial(case, config, failure.status, error=failure.reason, phase=phase))
+                        emit(failure.trial(case, config, phase))
                     return
                 while left and not failure:
                     case = left.pop(0)
-                    measured, failure = await visit.measure(case, phase, rounds)
-                    failed = failure and Trial(case, config, failure.status, error=failure.reason, phase=phase)
+                    measured, failure = await server.measure(case, phase, rounds)
                     self._longest_s = max(self._longest_s, (time.monotonic() - started) / rounds)
-                    emit(failed or self._trial(case, config, phase, measured))
+                    emit(failure.trial(case, config, phase) if failure else self._trial(case, config, phase, measured))
 
     def _trial(self, case: Case, config: Config, phase: Phase, rounds: Sequence[Point]) -> Trial:
         objective, metrics = self._serving.objective, medians(rounds)

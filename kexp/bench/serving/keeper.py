@@ -1,6 +1,7 @@
 """The process between kexp and a server. However kexp ends, this ends the server and all that it started."""
 
 import ctypes
+import logging
 import os
 import signal
 import subprocess
@@ -32,7 +33,7 @@ def _run(words: list[str], log: Path) -> int:
     try:
         return subprocess.call(words)
     except OSError as error:
-        print(f"cannot run {words[0]}: {error.strerror}")
+        logging.error("cannot run %s: %s", words[0], error.strerror)
         return NOT_FOUND
 
 

@@ -14,7 +14,7 @@ import aiohttp
 
 from kexp.bench.serving.requests import Request
 from kexp.bench.serving.server import Failure
-from kexp.core.trial import Status
+from kexp.core.trial import Status, TimeLimit
 
 ENDPOINT = "/v1/completions"
 HEADERS = {"Content-Type": "application/json"}
@@ -25,14 +25,14 @@ BUSY = 0.8  # of a core; or, of the ticks, one in ten late
 
 
 class Reply(NamedTuple):
-    """Seconds from the request's arrival."""
+    """When a reply's first and last tokens came, in seconds from the request's arrival."""
 
     first_s: float
     last_s: float
     tokens: int
 
 
-class Outcome(NamedTuple):
+class LoadResult(NamedTuple):
     replies: list[Reply]
     seconds: float
     was_saturated: bool
@@ -49,13 +49,12 @@ class _Exchange:
 class Load:
     url: str
     extra: Mapping[str, Any]
-    silence_s: float
-    too_slow: str
-    """What to say when no stream has had an event for `silence_s`."""
+    silence: TimeLimit
+    """How long all streams may go without an event."""
 
     async def send(
         self, requests: Sequence[Request], concurrency: int | None, rate: float | None, seed: int
-    ) -> Outcome:
+    ) -> LoadResult:
         """With a rate, arrivals are Poisson, and a request that has to wait for a stream is already waiting."""
         exchanges = [_Exchange(self._body(request)) for request in requests]
         rng, streams = random.Random(seed), min(concurrency or len(requests), len(requests))
@@ -89,7 +88,7 @@ class Load:
             gc.enable()
         seconds = time.perf_counter() - min(exchange.arrival for exchange in exchanges)
         is_late = sum(lag > LATE_S for lag in self._lags) > 1 + len(self._lags) / 10
-        return Outcome(
+        return LoadResult(
             list(map(_reply, exchanges)), seconds, is_late or time.thread_time() - cpu_started > BUSY * seconds
         )
 
@@ -124,8 +123,8 @@ class Load:
             before = time.perf_counter()
             await asyncio.sleep(TICK_S)
             self._lags.append(time.perf_counter() - before - TICK_S)
-            if self._in_flight and before - self._heard > self.silence_s:
-                raise Failure(Status.TIMEOUT, self.too_slow)
+            if self._in_flight and before - self._heard > self.silence.seconds:
+                raise Failure(Status.TIMEOUT, f"{self.silence} with no token", self.silence)
 
 
 def _reply(exchange: _Exchange) -> Reply:

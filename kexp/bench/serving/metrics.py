@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kexp.bench.serving.load import Outcome
+from kexp.bench.serving.load import LoadResult
 from kexp.core.point import Point
 from kexp.core.serving import PERCENTILES
 from kexp.hardware.detect import used_bytes
@@ -17,7 +17,7 @@ from kexp.hardware.detect import used_bytes
 GIB = 2**30
 
 
-def summed_up(outcome: Outcome, memory: Sequence[Mapping[str, Any]]) -> Point:
+def summed_up(outcome: LoadResult, memory: Sequence[Mapping[str, Any]]) -> Point:
     replies = outcome.replies
     figures = {"requests_per_s": len(replies) / outcome.seconds}
     figures["tokens_per_s"] = sum(reply.tokens for reply in replies) / outcome.seconds
@@ -43,7 +43,7 @@ def medians(rounds: Sequence[Point]) -> Point:
 def sampling_memory(
     host_bytes: Callable[[], int], gpus: Sequence[str], every_s: float
 ) -> Iterator[list[dict[str, Any]]]:
-    """From a thread, since a look takes milliseconds, which the load generator cannot spare."""
+    """Sample the memory from a thread, since a sample takes milliseconds, which the load generator cannot spare."""
     samples: list[dict[str, Any]] = []
     started, done = time.monotonic(), Event()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from kexp.core.errors import InputError
-from kexp.core.fields import Fields, whole
+from kexp.core.fields import Fields, parse_number
 from kexp.core.files import parse_json, read_text, without_top_comments
 
 Sample: TypeAlias = tuple[list[int] | str, int | None]  # the prompt, and the length of its answer if that is given
@@ -65,7 +65,7 @@ def _stands_alone(line: str, path: Path) -> bool:
 def _sample(record: object) -> Sample:
     fields = Fields({"prompt": record} if isinstance(record, str) else record, "sample")
     length = next(filter(None, map(fields.integer, LENGTH_KEYS)), None)
-    if ids := list(map(whole, fields.sequence("input_ids"))):
+    if ids := list(map(parse_number, fields.sequence("input_ids"))):
         if not all(type(token) is int and token >= 0 for token in ids):
             raise InputError("input_ids must be whole numbers of at least 0")
         return ids, length

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import inspect
 import json
+import logging
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def load_model(source: str) -> tuple[Any, Any]:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     maker: Any = transformers.AutoModelForCausalLM
     if path.is_file() or (path.is_dir() and not any(any(path.glob(pattern)) for pattern in WEIGHTS)):
-        print(f"{source} has no weights, so they are random.")
+        logging.warning("%s has no weights, so they are random.", source)
         torch.manual_seed(0)
         with torch.device(device):
             return maker.from_config(transformers.AutoConfig.from_pretrained(source), dtype=dtype).eval(), None

@@ -1,0 +1,223 @@
+"""What the worker does: check configs against the reference, and time those that are right."""
+
+import gc
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import triton
+
+from kexp.bench.kernel import sampling
+from kexp.bench.kernel.candidate import BoundRun, Candidate
+from kexp.bench.kernel.compiler import Build, Discovery
+from kexp.bench.kernel.faults import Stage, device_works, one_line
+from kexp.bench.kernel.reporter import Reporter
+from kexp.bench.kernel.source import KernelFile
+from kexp.bench.kernel.target import Target
+from kexp.bench.kernel.timers import DeviceTimer, WallTimer
+from kexp.bench.kernel.workloads import Draw, InputCache, as_arguments
+from kexp.core.experiment import Experiment, Kernel
+from kexp.core.point import Case, Config, flatten, format_pairs, nest, point
+from kexp.core.processes import write_output_to
+from kexp.core.protocols import CaseFacts, Description
+from kexp.core.trial import Phase, Status, Trial
+
+LEAK_LIMIT = 2**30  # host bytes that configs may leave behind; past memory, Linux could kill any process at all
+
+
+class Worker:
+    def __init__(self, experiment: Experiment, reporter: Reporter) -> None:
+        assert experiment.kernel is not None
+        self._reporter, self._interpreted = reporter, experiment.hardware.is_interpreter
+        _report_compiles(reporter)
+        self._source = KernelFile(experiment.kernel)
+        name = experiment.kernel.target
+        self._target = None if name is None else Target(self._source.target, name, self._interpreted)
+        self.begin(experiment)
+
+    def begin(self, experiment: Experiment, log: Path | None = None) -> None:
+        """Start a job. In a suite, one worker serves many jobs that have the same kernel file."""
+        if log:
+            write_output_to(log)
+        self._experiment, self._autotunes = experiment, experiment.search.strategy == "autotune"
+        self._inputs = InputCache(experiment, self._source, "cpu" if self._interpreted else "cuda")
+        if self._target:
+            self._target.check_knobs(experiment.space.knobs)
+        self._leaders: dict[Case, sampling.Reading] = {}
+        vars(self).pop("_timer", None)
+        gc.collect()  # a case's inputs refer to themselves, and hold the last job's tensors
+        self._resident = _resident_bytes()
+
+    def is_loaded_for(self, kernel: Kernel) -> bool:
+        return self._source.is_loaded_for(kernel)
+
+    def describe(self) -> Description:
+        versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
+        own_space = self._target.own_space() if self._target else None
+        return Description({**self._source.facts, **versions}, own_space, self._source.user_files())
+
+    def survey(self, case: Case) -> CaseFacts:
+        draws = self._inputs.get(case).draws
+        facts = self._survey_target(self._target, case, draws[0]) if self._target else CaseFacts()
+        if self._source.has("default") and not self._autotunes:
+            facts = replace(facts, default=flatten(point(self._bind("default", (), case)())))
+        if self._source.has("cost"):
+            flops, moved = zip(*(self._bind("cost", draw.arguments, case)() for draw in draws), strict=True)
+            facts = replace(facts, flops=fmean(flops), bytes=fmean(moved))
+        return facts
+
+    def prepare(self, case: Case) -> None:
+        """Do now what the first trial would have to wait for."""
+        if not (inputs := self._inputs.get(case)).is_ready:
+            inputs.expected.work_out_bounds()
+            _ = self._timer
+            self._resident = _resident_bytes()
+
+    def discover(self, config: Config, cases: Sequence[Case]) -> dict[Case, list[Build]]:
+        draws = {case: self._inputs.get(case).draws[0] for case in cases}
+        self._reporter.enter(Stage.DISCOVERY, config)
+        with Discovery().open() as discovery:
+            needs = {case: discovery.needs(partial(self._launch_once, config, case, draws[case])) for case in cases}
+        self._inputs.undo_changes()  # torch's own operations did run
+        return needs
+
+    def measure(self, config: Config, cases: Sequence[Case]) -> None:
+        """Emits each case's trial as it ends, so that a fault on the next loses nothing."""
+        for case in cases:
+            self._reporter.enter(Stage.SETUP)
+            self.prepare(case)
+            self._reporter.emit(self._measure(config, case, thorough=case == cases[0]))
+        self._inputs.undo_changes()
+        self._reporter.retiring = _resident_bytes() - self._resident > LEAK_LIMIT
+
+    def _measure(self, config: Config, case: Case, thorough: bool) -> Trial:
+        leader = self._leaders.get(case, sampling.NO_LEADER)
+        with self._candidate(config, case, thorough) as candidate:
+            rounds = [self._sample(candidate, slice(1))]
+            if not sampling.is_behind(rounds[0][0], leader):
+                rounds[0] += self._sample(candidate, slice(1, None))
+                while not sampling.is_enough(rounds, leader):
+                    rounds.append(self._sample(candidate))
+        self._leaders[case] = min(leader, reading := sampling.read(rounds))
+        return Trial(case, config, Status.OK, round(reading.time_us, 3))
+
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
+        self.prepare(case)
+        method = self._experiment.method
+        with ExitStack() as stack:
+            candidates = [stack.enter_context(self._candidate(config, case, thorough=True)) for config in configs]
+            if baseline := self._baseline(case):
+                candidates.append(stack.enter_context(baseline))
+            samples: dict[Candidate, list[list[float]]] = {candidate: [] for candidate in candidates}
+            for number in range(-method.warmup_rounds, rounds):
+                first = number % len(candidates)  # a clock that drifts within a round favours nobody
+                for candidate in candidates[first:] + candidates[:first]:
+                    repeats = [self._sample(candidate) for _ in range(method.repeats)]
+                    samples[candidate] += [list(map(fmean, zip(*repeats, strict=True)))] * (number >= 0)
+        times_us = {
+            candidate: round(sampling.average(taken, method.takes_mean), 3) for candidate, taken in samples.items()
+        }
+        baseline_us = times_us.pop(baseline) if baseline else None
+        if phase is Phase.FINAL:
+            self._check_other_draws(case, min(times_us, key=times_us.__getitem__))
+        rounds_us = {
+            candidate: tuple(round(fmean(draws), 3) for draws in taken) for candidate, taken in samples.items()
+        }
+        return [
+            Trial(
+                case, config, Status.OK, times_us[candidate], samples_us=rounds_us[candidate], baseline_us=baseline_us
+            )
+            for config, candidate in zip(configs, times_us, strict=True)
+        ]
+
+    def _candidate(self, config: Config, case: Case, thorough: bool) -> Candidate:
+        inputs = self._inputs.get(case)
+        self._reporter.enter(Stage.RUN, config)
+        candidate = Candidate(config, inputs, [self._call(config, case, draw) for draw in inputs.draws])
+        candidate.check(thorough)
+        return candidate
+
+    def _check_other_draws(self, case: Case, candidate: Candidate) -> None:
+        """A bug may depend on the data. Only a winner is worth the other draws' references."""
+        inputs = self._inputs.get(case)
+        for number, draw in enumerate(inputs.draws[1:], 1):
+            self._reporter.enter(Stage.SETUP)
+            expected = inputs.expected_for(draw)
+            self._reporter.enter(Stage.RUN, candidate.config)
+            candidate.check_draw(number, expected)
+
+    def _baseline(self, case: Case) -> Candidate | None:
+        name = "reference" if self._autotunes and not self._source.has("baseline") else "baseline"
+        if not self._source.has(name):
+            return None
+        inputs = self._inputs.get(case)
+        candidate = Candidate(None, inputs, [BoundRun(self._bind(name, draw.arguments, case)) for draw in inputs.draws])
+        self._reporter.enter(Stage.SETUP)
+        try:
+            candidate.warm_up()
+        except Exception as error:
+            if not device_works():
+                raise
+            inputs.draws[0].undo_changes()
+            self._reporter.emit(f"{name}() is left out of the finals at {format_pairs(case)}: {one_line(error)}")
+            return None
+        return candidate
+
+    def _sample(self, candidate: Candidate, draws: slice = slice(None)) -> list[float]:
+        self._reporter.enter(Stage.SETUP if candidate.config is None else Stage.RUN, candidate.config)
+        times = self._timer.sample(candidate.launches[draws], candidate.expected_us)
+        candidate.expected_us = min(times, default=candidate.expected_us)
+        return times
+
+    def _call(self, config: Config, case: Case, draw: Draw) -> BoundRun:
+        source, offered, arguments = self._source, {**self._inputs.offered, **case}, draw.arguments
+        if source.has("prepare"):
+            arguments = as_arguments(source.bind("prepare", arguments, offered, nest(config))())
+        if self._target:
+            run: Callable[[], object] = partial(self._target.run_with, config, self._bind("run", arguments, case))
+        else:
+            run = source.bind("run", arguments, offered, nest(config))
+        if not source.has("comparable"):
+            return BoundRun(run)
+        return BoundRun(run, lambda result: self._bind("comparable", (result, *arguments), case)())
+
+    def _launch_once(self, config: Config, case: Case, draw: Draw) -> None:
+        self._call(config, case, draw).run()
+
+    def _bind(self, function: str, arguments: Sequence[Any], case: Case) -> Callable[[], Any]:
+        return self._source.bind(function, arguments, {**self._inputs.offered, **case}, {})
+
+    def _survey_target(self, target: Target, case: Case, draw: Draw) -> CaseFacts:
+        run = self._bind("run", draw.arguments, case)
+        facts = target.survey(case, run)
+        draw.undo_changes()
+        if self._autotunes:
+            choice = target.autotune(run)
+            draw.undo_changes()
+            return replace(facts, default=choice, allowed=(choice,))
+        return facts
+
+    @cached_property
+    def _timer(self) -> WallTimer | DeviceTimer:
+        return WallTimer() if self._interpreted else DeviceTimer(self._experiment.method.cold_cache)
+
+
+def _report_compiles(reporter: Reporter) -> None:
+    """A compile that discovery missed happens inside `run`, and still gets a compile's time limit and status."""
+    compile_kernel = triton.compiler.compile
+
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        with reporter.during(Stage.COMPILE if reporter.stage is Stage.RUN else reporter.stage):
+            return compile_kernel(*args, **kwargs)
+
+    triton.compiler.compile = reported
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

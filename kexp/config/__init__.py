@@ -1,0 +1,13 @@
+"""From YAML and overrides to validated jobs.
+
+load.py               all the jobs of one command, each validated before the first starts
+overrides.py          the command line's words, made safe for Hydra's parser
+experiment_files.py   users' files as Hydra options, read by yamlfile.py; benchgnn.py translates that tool's files
+groups.py             where the config groups are; user_groups.py gives Hydra those of --config-dir
+composer.py           Hydra itself, which makes one config for each job
+resolve.py            that config as plain data, with its model read and its profile applied
+job.py                that data as a job, whose experiment is built by experiment.py from blocks/
+placement.py          the card that a job gets, and the validation that depends on it
+run_names.py          the names of run folders
+error_location.py     the file and line of an error
+"""

@@ -1,0 +1,1 @@
+"""A module for each block of an experiment's YAML."""

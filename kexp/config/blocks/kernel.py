@@ -1,0 +1,167 @@
+"""The `kernel:` block, and whether the kernel's functions take what the YAML gives them."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from kexp.config.kernel_outline import outline_of
+from kexp.core.dtypes import short_name
+from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
+from kexp.core.experiment import FILE_SUFFIX, Experiment, Kernel
+from kexp.core.fields import Fields, unquote
+from kexp.core.plugins import is_file
+from kexp.core.point import Case, Point, point
+from kexp.engines.registry import ENGINES, tuning_module
+from kexp.models.model import Model
+
+OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
+SHORT_NAME = 3  # such as M and N, which are near each other and no slips
+
+
+def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
+    """`folder` is what a relative source is relative to."""
+    if not fields.values:
+        return None
+    if not (source := parse_source(fields, folder)):
+        key = fields.name(next(iter(fields.values)))
+        raise InputError(f"{key} is set, but no kernel is. Add kernel=NAME, or a kernel.source.", key=key)
+    outline = outline_of(source)
+    # Only for a table family's kernel are these keys kexp's own. For any other they are settings.
+    follow_up = tuning_module(outline.family).FOLLOW_UP if outline.family else None
+    own = (*OWN_KEYS, "engine", follow_up) if outline.family else OWN_KEYS
+    settings = {name: _setting(fields, name) for name in fields.values if name not in own and name[0] != "_"}
+    if outline.settings:
+        settings = import_module(outline.settings).checked_settings(settings)
+    files = {
+        key: Path(str(value)).expanduser() for key, value in settings.items() if key.endswith(FILE_SUFFIX) and value
+    }
+    settings |= {key: str(path.absolute()) for key, path in files.items()}
+    engine = fields.choice("engine", ENGINES) if outline.family and fields.get("engine") else None
+    if settings.get("package") and engine:
+        settings["package"] = str(Path(str(settings["package"])).expanduser().absolute())
+    return Kernel(
+        fields.text("name") or source_name(source),
+        source,
+        point(settings),
+        fields.text("target"),
+        fields.integer("draws") or 1,
+        engine,
+        family=outline.family if engine else None,
+        wants_follow_up=bool(engine and follow_up and fields.flag(follow_up)),
+        file_hashes=Point({key: _file_hash(path, fields.name(key)) for key, path in files.items()}),
+    )
+
+
+def parse_source(fields: Fields, folder: Path) -> str | None:
+    """A block's `source`: the absolute path of a Python file, or the name of a module."""
+    if not (source := fields.text("source")):
+        return None
+    if is_file(source):
+        if not (path := (folder / Path(source).expanduser()).resolve()).is_file():
+            raise InputError(f"{fields.name('source')}: there is no file {path}", key=fields.name("source"))
+        return str(path)
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise fields.refuse("source", "a .py file or a module's name")
+    return source
+
+
+def source_name(source: str) -> str:
+    return source.removesuffix(".py").replace("/", ".").rpartition(".")[2]
+
+
+def with_whole_sizes(cases: Sequence[Case], kernel: Kernel) -> tuple[Case, ...]:
+    """The axes that the kernel declares as sizes must be whole numbers from 1. torch would refuse 16.0 for one."""
+    sizes = outline_of(kernel.source).sizes
+    checked = (
+        Point(case, **{axis: Fields(case, "cases").integer(axis) for axis in sizes if axis in case}) for case in cases
+    )
+    return tuple(dict.fromkeys(checked))
+
+
+def _file_hash(path: Path, key: str) -> str:
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}", key=key)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def check_applies(kernel: Fields, model: Model) -> None:
+    """A kernel never tunes another layer, or another precision, in the place of the model's."""
+    name, needs = kernel.text("name"), kernel.text("needs")
+    if needs not in (None, "nothing", *model.shapes()):
+        cause = "is dense" if needs == "moe" else f"has no {str(needs).upper()} layers"
+        raise NotApplicableError(f"kernel={name} does not apply to {model.name}, which {cause}")
+    if not (offered := kernel.section("choices").sequence("dtype")) or short_name(kernel.get("dtype")) in offered:
+        return
+    if kernel.get("dtype") is None:
+        raise InputError(
+            f"{model.name} has no dtype or torch_dtype field. Say what it runs in, such as model.dtype=bf16."
+        )
+    if short_name(kernel.get("dtype")) == model.precision:
+        raise NotApplicableError(
+            f"kernel={name} has no {model.precision}, the precision of {model.name}; it has {', '.join(offered)}. "
+            f"To tune another on purpose, set kernel.dtype={offered[0]}."
+        )
+
+
+def _setting(fields: Fields, name: str) -> Any:
+    value, choices = unquote(fields.get(name)), fields.section("choices").sequence(name)
+    if choices and name.endswith("dtype"):
+        value = short_name(value)
+    if choices and value not in choices:
+        raise fields.refuse(name, f"one of {', '.join(map(str, choices))}")
+    return value
+
+
+def check_names(experiment: Experiment, kernel: Kernel, choices: Fields, undeclared: Collection[str]) -> None:
+    """`undeclared` has the keys that the command line set and no file of the user's has."""
+    axes = list(experiment.cases[0])
+    _refuse_clashes(experiment.space.knobs, axes, kernel)
+    for case in experiment.cases:
+        for axis in axes:
+            if choices.sequence(axis):
+                Fields(case, "cases").choice(axis, tuple(map(str, choices.sequence(axis))))
+    outline = outline_of(kernel.source)
+    if (signatures := outline.signatures) is None:
+        return
+    takes = signatures["run"] | signatures.get("prepare", set())
+    for knob in () if kernel.target or "**" in takes else experiment.space.knobs:
+        if knob.partition(".")[0] not in takes:
+            raise InputError(
+                f"space.knobs.{knob}: run() has no such parameter. {suggest(knob, takes)}", key=f"space.knobs.{knob}"
+            )
+    conditions = (*experiment.space.constraints, *experiment.space.hints)
+    asked = set[str]().union(*signatures.values(), *(condition.names for condition in conditions))
+    unmet = asked - {
+        *axes,
+        *experiment.values,
+        *kernel.given,
+        *experiment.space.knobs,
+        "device",
+        "shared",
+        "draw",
+        "cases",
+    }
+    given = {"cases": [] if "**" in signatures["inputs"] else axes, "kernel": list(kernel.settings)}
+    for group, names in given.items():
+        known = (set(names) & asked) | set(OWN_KEYS if group == "kernel" else ())
+        for name in (name for name in names if name not in asked):
+            # A user's file may carry a label that no function reads, unless it looks like a slip.
+            is_miscased = name.swapcase() in unmet
+            slip = (len(name) > SHORT_NAME or is_miscased) and near_miss(name, known | unmet)
+            if slip or f"{group}.{name}" in undeclared or outline.strict:
+                advice = f"Did you mean '{slip}'?" if slip else suggest(name, known)
+                raise InputError(
+                    f"unknown key '{group}.{name}': nothing in {kernel.name} takes it. {advice}", key=f"{group}.{name}"
+                )
+
+
+def _refuse_clashes(knobs: Iterable[str], axes: Collection[str], kernel: Kernel) -> None:
+    for name in knobs:
+        if name in axes or name in kernel.settings:
+            raise InputError(
+                f"'{name}' is both a knob and a {'case axis' if name in axes else 'kernel setting'}",
+                key=f"space.knobs.{name}",
+            )

@@ -1,0 +1,152 @@
+"""The `engine:`, `workload:` and `objective:` blocks of a serving experiment."""
+
+import re
+import shutil
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from kexp.bench.serving.command import PLACEHOLDERS
+from kexp.bench.serving.requests import FIRST_ID, SALT, make_requests
+from kexp.core.constraints import Constraint
+from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
+from kexp.core.experiment import Experiment
+from kexp.core.fields import Fields
+from kexp.core.point import Point, point
+from kexp.core.serving import LOADS, METRICS, Engine, KnobRule, Objective, Serving, Workload
+from kexp.core.space import Space
+
+ENGINE_KEYS = ("name", "command", "ready", "env", "request", "prompts", "knobs", "space", "needs")
+WORKLOAD_KEYS = tuple(Workload.__annotations__)
+
+
+def parse_serving(root: Fields) -> Serving | None:
+    """A workload is what makes an experiment a serving one."""
+    if root.get("workload") is None:
+        return None
+    if root.get("kernel") or root.get("replay"):
+        raise InputError("a workload is sent to a server, so it goes with neither kernel= nor replay=", key="workload")
+    engine, source = _engine(root.section("engine", ENGINE_KEYS)), root.section("model").text("config")
+    if source is None and any("{model}" in word for word in engine.command):
+        raise InputError(f"engine={engine.name} needs a model. Add model.config=PATH, or a Hugging Face id.")
+    if source and (path := Path(source).expanduser()).exists():
+        source = str((path.parent if path.name == "config.json" else path).absolute())
+    serving = Serving(engine, source, _workload(root.section("workload", WORKLOAD_KEYS)), _objective(root))
+    make_requests(serving.workload, engine.takes_tokens, 0)
+    return serving
+
+
+def serving_space(space: Space, engine: Engine, tp: int) -> Space:
+    """The incumbent is each knob's first value, unless the space names another."""
+    for name in (name for name in space.knobs if name not in engine.knobs):
+        raise InputError(
+            f"space.knobs.{name}: engine={engine.name} has no such knob. {suggest(name, engine.knobs)}",
+            key=f"space.knobs.{name}",
+        )
+    if "tp" in engine.knobs and "tp" not in space.knobs:
+        space = replace(space, grids=tuple({**grid, "tp": (tp,)} for grid in space.grids))
+    for name, values in space.knobs.items():
+        rule = engine.knobs[name]
+        for value in (value for value in values if value is not None):
+            if rule.flags and str(value).lower() not in rule.flags:
+                raise InputError(
+                    f"space.knobs.{name}: engine={engine.name} has no '{value}'. {suggest(value, rule.flags)}",
+                    key=f"space.knobs.{name}",
+                )
+            if rule.loaded and not Path(str(value)).expanduser().exists():
+                raise InputError(f"space.knobs.{name}: there is no {value}", key=f"space.knobs.{name}")
+    return replace(space, default=Point(space.at(0) | (space.default or {})))
+
+
+def check_serving(experiment: Experiment, root: Fields) -> None:
+    assert experiment.serving is not None
+    for case in experiment.cases:
+        loads = Fields(case, "cases", LOADS)
+        loads.integer("concurrency"), loads.number("rate")
+    engine, module = experiment.serving.engine, root.section("engine").text("needs")
+    is_missing = (
+        not find_spec(module) if module else "{" not in engine.command[0] and not shutil.which(engine.command[0])
+    )
+    if is_missing and not root.flag("dry_run"):
+        raise NotApplicableError(f"engine={engine.name} needs {module or engine.command[0]}, which is not installed")
+
+
+def _engine(fields: Fields) -> Engine:
+    if not isinstance(command := fields.get("command"), list) or not command:
+        if command is None:
+            raise InputError(
+                "a workload needs a server. Add engine=transformers, vllm, sglang or trtllm, or a command."
+            )
+        raise fields.refuse("command", "a list of words, since no shell splits it")
+    for word in command:
+        if isinstance(word, dict | list):
+            raise InputError(
+                f'engine.command has {word} for a word. Put a placeholder in quotes: "{{port}}".', key="engine.command"
+            )
+        for name in re.findall(r"\{(\w+)\}", str(word)):
+            if name not in PLACEHOLDERS and (meant := near_miss(name, PLACEHOLDERS)):
+                raise InputError(
+                    f"engine.command has the unknown placeholder {{{name}}}. Did you mean {{{meant}}}?",
+                    key="engine.command",
+                )
+    if not (ready := fields.text("ready") or "/health").startswith("/"):
+        raise fields.refuse("ready", "a path, such as /health")
+    knobs = fields.section("knobs")
+    return Engine(
+        fields.text("name") or Path(str(command[0])).name,
+        tuple(map(str, command)),
+        ready,
+        {name: _rule(knobs.section(name, KnobRule.__annotations__)) for name in knobs.values},
+        point(fields.section("env").values),
+        point(fields.section("request").values),
+        fields.choice("prompts", ("tokens", "text")) == "tokens",
+    )
+
+
+def _rule(fields: Fields) -> KnobRule:
+    if not any(map(fields.get, ("flag", "flags", "env", "option"))):
+        raise InputError(f"{fields.path} needs a flag, flags, env or option", key=fields.path)
+    flags, values = fields.section("flags"), fields.section("values").values
+    return KnobRule(
+        fields.text("flag"),
+        point({value.lower(): flags.sequence(value) for value in flags.values}),
+        fields.text("env"),
+        fields.text("option"),
+        point({value.lower(): own for value, own in values.items()}),
+        fields.text("loaded"),
+    )
+
+
+def _workload(fields: Fields) -> Workload:
+    file, warmup = fields.text("file"), fields.integer("warmup", least=0)
+    workload = Workload(
+        file and str(Path(file).expanduser().absolute()),
+        fields.integer("samples"),
+        _span(fields, "input_len", 512, least=SALT + 1),
+        _span(fields, "output_len", 128, least=1),
+        fields.integer("shared_prefix", least=0) or 0,
+        fields.integer("vocab_size", least=10 * FIRST_ID) or 1000,
+        8 if warmup is None else warmup,
+        fields.number("memory_interval_s") or 1.0,
+    )
+    if workload.shared_prefix > workload.input_len[0] and not file:
+        raise fields.refuse("shared_prefix", f"at most the input length, {workload.input_len[0]}, of which it is part")
+    return workload
+
+
+def _span(fields: Fields, key: str, default: int, least: int) -> tuple[int, int]:
+    ends = [Fields({key: end}, fields.path).integer(key, least) or default for end in fields.sequence(key)] or [default]
+    if len(ends) > 2 or ends != sorted(ends):
+        raise fields.refuse(key, "a length, or [least, most]")
+    return ends[0], ends[-1]
+
+
+def _objective(root: Fields) -> Objective:
+    fields = root.section("objective", ("metric", "limits"))
+    limits = tuple(Constraint(str(text)) for text in fields.sequence("limits"))
+    for limit in limits:
+        for name in limit.names - set(METRICS):
+            raise InputError(
+                f"objective.limits: '{name}' is no metric. {suggest(name, METRICS)}", key="objective.limits"
+            )
+    return Objective(fields.choice("metric", ("tokens_per_s", *(m for m in METRICS if m != "tokens_per_s"))), limits)

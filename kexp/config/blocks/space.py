@@ -1,0 +1,100 @@
+"""The `space:` block."""
+
+import math
+from collections.abc import Mapping
+
+from kexp.config.blocks.values import parse_values
+from kexp.core.constraints import Constraint
+from kexp.core.errors import InputError, suggest
+from kexp.core.fields import Fields, unquote
+from kexp.core.point import Config, flatten, point
+from kexp.core.space import Grid, Space
+
+BRANCH_KEYS = ("knobs", "constraints", "hints")
+MAX_SWEPT = 1000
+
+
+def parse_space(content: object) -> Space:
+    fields = Fields(content, "space", ("name", *BRANCH_KEYS, "branches", "runtime", "default", "skip"))
+    common, branches = _knobs(fields), fields.section("branches")
+    if len(branches.values) > 1:
+        raise InputError(
+            f"space.branches may branch on one knob; got {', '.join(branches.values)}", key="space.branches"
+        )
+    selector = next(iter(branches.values), None)
+    grids, parts = ([common], [(fields, "")]) if selector is None else _branches(fields, selector, common)
+    space = Space(
+        tuple(grids),
+        (*_conditions(parts, "constraints"), *map(_skipping, fields.sequence("skip"))),
+        None if fields.get("default") is None else parse_config(fields.get("default"), "space.default"),
+        hints=_conditions(parts, "hints"),
+        runtime=tuple(map(str, fields.sequence("runtime"))),
+        selector=selector,
+    )
+    for name in space.runtime:
+        if name == selector or name not in _every_knob(fields):
+            raise InputError(
+                f"space.runtime: '{name}' is no knob that can be swept. {suggest(name, space.knobs)}",
+                key="space.runtime",
+            )
+    if any(math.prod(len(grid[name]) for name in space.runtime if name in grid) > MAX_SWEPT for grid in space.grids):
+        raise InputError(
+            f"space.runtime has more than the limit of {MAX_SWEPT:,} combinations, and all are timed",
+            key="space.runtime",
+        )
+    return space
+
+
+def parse_config(content: object, path: str) -> Config:
+    return point({name: unquote(value) for name, value in flatten(Fields(content, path).values).items()})
+
+
+def _skipping(content: object) -> Constraint:
+    """Every config that has these values is left out."""
+    if not (values := parse_config(content, "each of space.skip")):
+        raise InputError("each of space.skip must name a knob", key="space.skip")
+    return Constraint(" or ".join(f"{name} != {value!r}" for name, value in values.items()))
+
+
+def _knobs(fields: Fields) -> Grid:
+    knobs = fields.section("knobs")
+    for name, spec in knobs.values.items():
+        if isinstance(spec, Mapping) and not spec:
+            raise InputError(f"{knobs.name(name)} has no values", key=knobs.name(name))
+    return {name: parse_values(spec, knobs.name(name)) for name, spec in flatten(knobs.values).items()}
+
+
+def _every_knob(fields: Fields) -> set[str]:
+    """The names of all knobs, those of the branches that are left out included."""
+    branches = fields.section("branches")
+    blocks = [
+        branches.section(knob).section(value) for knob in branches.values for value in branches.section(knob).values
+    ]
+    return {name for block in (fields, *blocks) for name in _knobs(block)}
+
+
+def _branches(fields: Fields, selector: str, common: Grid) -> tuple[list[Grid], list[tuple[Fields, str]]]:
+    """Each branch's grid; and each block that may have conditions, with the text that confines them to it."""
+    blocks = fields.section("branches").section(selector)
+    grids: list[Grid] = []
+    parts = [(fields, "")]
+    # Listed under `knobs` too, the selector keeps only some branches.
+    for value in common.get(selector) or parse_values(list(blocks.values), blocks.path):
+        name = next((name for name in blocks.values if unquote(name) == value), None)
+        if name is None:
+            raise InputError(
+                f"space.knobs.{selector}: there is no branch '{value}'. {suggest(value, blocks.values)}",
+                key=f"space.knobs.{selector}",
+            )
+        branch = blocks.section(name, BRANCH_KEYS)
+        grids.append({selector: (), **common, **_knobs(branch)} | {selector: (value,)})
+        parts.append((branch, f"{selector} != {value!r} or "))
+    return grids, parts
+
+
+def _conditions(parts: list[tuple[Fields, str]], key: str) -> tuple[Constraint, ...]:
+    return tuple(
+        Constraint(f"{guard}({Constraint(str(text)).text})" if guard else str(text))
+        for fields, guard in parts
+        for text in fields.sequence(key)
+    )

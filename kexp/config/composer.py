@@ -1,0 +1,106 @@
+"""Hydra: from overrides to one config for each job, and from a sweep to its launcher.
+
+`@hydra.main` loses exit statuses and cannot validate a whole sweep before it starts, so this drives the object
+behind it. That object is private, which is one reason why Hydra is pinned to 1.3.
+"""
+
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from itertools import islice
+from typing import Any
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from kexp.config.groups import CONF, GROUPS, ConfigGroups
+from kexp.config.overrides import key_of
+from kexp.config.user_groups import ROOT, UserGroups
+from kexp.core.errors import InputError, suggest
+
+MAX_JOBS = 10_000
+
+
+class Composer:
+    def __init__(self, groups: ConfigGroups) -> None:
+        self._groups = groups
+        search_path = create_config_search_path(str(CONF))
+        if groups.own:
+            SourcesRegistry.instance().register(UserGroups)
+            search_path.prepend("command-line", f"{UserGroups.scheme()}://{groups.own}", SearchPathQuery("main"))
+        GlobalHydra.instance().clear()
+        self._hydra = Hydra.create_main_hydra2("kexp", search_path)
+
+    def combinations(self, overrides: list[str]) -> list[list[str]]:
+        """Each job's own overrides."""
+        with self._plain_errors():
+            parsed = OverridesParser.create().parse_overrides(overrides)
+            sizes = (len(list(islice(one.sweep_iterator(), MAX_JOBS + 1))) for one in parsed if one.is_discrete_sweep())
+            if math.prod(sizes) > MAX_JOBS:
+                raise InputError(f"this sweep has more than the limit of {MAX_JOBS:,} jobs")
+            return [list(job) for batch in BasicSweeper.split_arguments(parsed, None) for job in batch]
+
+    def compose(self, overrides: list[str]) -> DictConfig:
+        with self._plain_errors():
+            return self._hydra.compose_config(ROOT, overrides, RunMode.RUN, from_shell=False)
+
+    def launcher(self, overrides: list[str]) -> dict[str, Any]:
+        return {str(key): value for key, value in self.compose(overrides).hydra.launcher.items_ex(resolve=False)}
+
+    def launch(self, task: Callable[[DictConfig], Any], overrides: list[str]) -> list[Any]:
+        """What the task returned for each job, through whichever launcher is configured."""
+        with self._plain_errors():
+            batches = self._hydra.multirun(ROOT, task, overrides, with_log_configuration=False)
+        return [job.return_value for batch in batches for job in batch]
+
+    def show(self, overrides: list[str], part: str, package: str | None, resolve: bool) -> str:
+        with self._plain_errors(), redirect_stdout(io.StringIO()) as text:
+            self._hydra.show_cfg(ROOT, overrides, part, package, resolve)
+        return text.getvalue().removesuffix("\n")
+
+    def show_info(self, overrides: list[str], topic: str) -> str:
+        with self._plain_errors(), redirect_stdout(io.StringIO()) as text:
+            self._hydra.show_info(topic, ROOT, overrides)
+        return text.getvalue().removesuffix("\n")
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            if name.startswith("submitit"):
+                raise InputError(f"the launcher {name} needs an extra: pip install 'kexp[slurm]'") from None
+            known = self._groups.options(group) if group in GROUPS else error.options or []
+            raise InputError(
+                f"there is no {group} '{name}'. {suggest(name, set(known) - {'none'})}", key=group
+            ) from None
+        except OverrideParseException as error:
+            raise InputError(
+                f"cannot read '{error.override.lstrip('+')}'. Put text with , = ( or [ in quotes."
+            ) from None
+        except RecursionError:
+            raise InputError("a file's defaults list leads back to itself. Give that file another name.") from None
+        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            raise InputError(first_lines(error)) from None
+
+
+def first_lines(error: BaseException) -> str:
+    causes = [error, *([error.__cause__] if error.__cause__ else [])]
+    return ": ".join(" ".join(re.split(r"\n\s*(?:full_key|\n)", str(cause))[0].split()) for cause in causes)
+
+
+def swept_keys(combinations: Sequence[Sequence[str]]) -> set[str]:
+    return {key_of(override) for job in combinations for override in job if override not in combinations[0]}

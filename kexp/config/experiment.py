@@ -1,0 +1,115 @@
+"""A composed config as an Experiment. Whatever can be refused without running anything is refused here."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from kexp.bench.replay import Recording
+from kexp.config.blocks.kernel import check_applies, check_names, parse_kernel, with_whole_sizes
+from kexp.config.blocks.method import parse_method, reporting
+from kexp.config.blocks.model import kernel_shapes
+from kexp.config.blocks.serving import check_serving, parse_serving, serving_space
+from kexp.config.blocks.space import parse_space
+from kexp.config.blocks.strategy import parse_search
+from kexp.config.blocks.values import parse_values
+from kexp.config.groups import ConfigGroups
+from kexp.core.dtypes import short_name
+from kexp.core.errors import InputError, suggest
+from kexp.core.experiment import Experiment
+from kexp.core.fields import Fields
+from kexp.core.point import Case, Point
+from kexp.core.space import Space
+from kexp.hardware.choose import parse_hardware
+from kexp.models.model import Model
+from kexp.tables.table import Rule
+
+RULES = (Rule.NEAREST, Rule.ROUND_UP, Rule.EXACT)
+MAX_CASES = 10_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What validation needs to know of where a config's parts came from."""
+
+    groups: ConfigGroups
+    kernel_folder: Path
+    default_cases: bool
+    undeclared: Collection[str]
+    """The keys that the command line set, and that no file of the user's has."""
+    runs_here: bool = True
+    """False if a launcher or `parallel=` decides which card the job gets."""
+
+
+def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
+    model = Model.parse(root.get("model"))
+    if model and recording is None:
+        check_applies(root.section("kernel"), model)
+    kernel = parse_kernel(root.section("kernel"), origin.kernel_folder)
+    serving = parse_serving(root)
+    if kernel is None and recording is None and serving is None:
+        shipped = ", ".join(sorted(set(origin.groups.options("kernel")) - {"none"}))
+        raise InputError(f"there is nothing to run. Give an experiment file, experiment=NAME, or kernel= ({shipped}).")
+    hardware = parse_hardware(root.get("hardware"))
+    space, cases = parse_space(root.get("space")), _cases(root.section("cases"))
+    if kernel:
+        cases = with_whole_sizes(cases, kernel)
+    if serving:
+        space = serving_space(space, serving.engine, model.tp if model else 1)
+    elif root.get("objective"):
+        raise InputError(
+            "an objective is for a server, and there is no workload. A kernel's is its time.", key="objective"
+        )
+    between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
+    shapes, labels = kernel_shapes(root, model, kernel, required=recording is None)
+    experiment = Experiment(
+        hardware,
+        kernel,
+        space,
+        cases,
+        model.name if model else None,
+        Point(tp=model.tp, ep=model.ep) if model else Point(),
+        shapes,
+        Point(labels, **reporting(root)),
+        parse_search(root, recording.space if recording else space, between_keys),
+        parse_method(root, hardware),
+        root.integer("seed", least=0) or 0,
+        {axis: root.section("lookup").choice(axis, RULES) for axis in root.section("lookup").values},
+        serving,
+    )
+    if serving:
+        check_serving(experiment, root)
+        return replace(experiment, shapes=Point(), labels=Point(experiment.labels, precision=model and model.precision))
+    if kernel:
+        check_names(experiment, kernel, root.section("kernel").section("choices"), origin.undeclared)
+    if recording:
+        return replace(experiment, space=Space(), cases=recording.cases)
+    _check_runnable(experiment)
+    return experiment
+
+
+def _check_runnable(experiment: Experiment) -> None:
+    assert experiment.kernel is not None
+    kernel, space = experiment.kernel, experiment.space
+    if experiment.hardware.is_interpreter and short_name(kernel.settings.get("dtype")) == "bf16":
+        advice = "Use kernel.dtype=fp16, or model=tiny."
+        raise InputError(f"hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. {advice}")
+    if experiment.search.strategy == "autotune" and not kernel.target:
+        raise InputError("strategy=autotune needs kernel.target, the kernel under @triton.autotune", key="strategy")
+    if kernel.target:  # its knobs and the table's axes may be the autotuner's, which only the worker can tell
+        return
+    for axis in experiment.lookup:
+        if axis not in experiment.cases[0]:
+            raise InputError(
+                f"lookup.{axis} is no case axis. {suggest(axis, experiment.cases[0])}", key=f"lookup.{axis}"
+            )
+    if space.default is not None:
+        space.complete(space.default, "space.default")
+
+
+def _cases(fields: Fields) -> tuple[Case, ...]:
+    axes = {name: parse_values(spec, fields.name(name)) for name, spec in fields.values.items()}
+    if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
+        raise InputError(f"cases makes {count:,} cases, and the limit is {MAX_CASES:,}", key="cases")
+    return tuple(Point(zip(axes, values, strict=True)) for values in product(*axes.values()))

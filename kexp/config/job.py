@@ -1,0 +1,98 @@
+"""A composed config as a job: its experiment, the tables that it starts from, and where it writes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kexp.bench.replay import Recording
+from kexp.config.experiment import Origin, make_experiment
+from kexp.config.groups import GROUPS
+from kexp.config.placement import validated_early
+from kexp.core import layout
+from kexp.core.errors import InputError
+from kexp.core.experiment import Experiment, Search
+from kexp.core.fields import Fields
+from kexp.core.plugins import is_file
+from kexp.engines.loader import pick_table, read_table
+from kexp.hardware.detect import visible_gpus
+from kexp.jobs.job import Job
+from kexp.tables.table import GivenTables, Table
+
+ROOT_KEYS = (
+    *GROUPS,
+    *("seed", "budget", "incumbent", "warm_start", "replay", "check", "timing", "timeout", "compile", "lookup"),
+    *("profile", "deployment", "retime", "parallel", "workload", "objective"),
+    *("out", "fresh", "dry_run", "tracking"),
+)
+TABLE_KEYS = ("incumbent", "warm_start", "retime")
+
+
+def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
+    root = Fields(composed, "", ROOT_KEYS)
+    recording = Recording(path) if (path := _path(root, "replay")) else None
+    experiment = make_experiment(root, origin, recording)
+    tables = GivenTables(*(_table(path, experiment) if (path := _path(root, key)) else None for key in TABLE_KEYS))
+    out = _path(root, "out")
+    if retimed := tables.retimed:
+        place = Path(retimed.name).resolve()
+        if out and out.resolve() in place.parents and layout.INPUTS not in place.parts:
+            raise InputError(f"out={out} holds the table to retime. Give another out=.")
+        experiment = _for_retiming(experiment, retimed, keeps_cases=not origin.default_cases)
+    job = Job(
+        experiment,
+        composed,
+        out,
+        root.flag("fresh") or retimed is not None,
+        root.flag("dry_run"),
+        root.section("tracking", ["enabled"]).flag("enabled", True),
+        recording,
+        tables,
+        _input_files(root, experiment, tables),
+        parallel=None if root.get("parallel") == "gpus" else _count(root, "parallel"),
+    )
+    return validated_early(job, origin.groups, origin.runs_here and job.parallel == 1)
+
+
+def _input_files(root: Fields, experiment: Experiment, tables: GivenTables) -> dict[str, Path]:
+    kernel, strategy = experiment.kernel, experiment.search.source
+    files = {
+        **{key: table.name for key, table in zip(TABLE_KEYS, tables, strict=True) if table},
+        **({f"kernel.{name}": kernel.settings[name] for name in kernel.file_hashes} if kernel else {}),
+        "replay": root.text("replay"),
+        "workload.file": experiment.serving and experiment.serving.workload.file,
+        "deployment.manifest": root.section("deployment").text("manifest"),
+        "strategy.source": strategy if strategy and is_file(strategy) else None,
+    }
+    return {key: Path(name).expanduser().absolute() for key, name in files.items() if name}
+
+
+def _count(root: Fields, key: str) -> int:
+    try:
+        return root.integer(key) or 1
+    except InputError:
+        raise root.refuse(key, "gpus, or a whole number of at least 1") from None
+
+
+def _for_retiming(experiment: Experiment, table: Table, keeps_cases: bool) -> Experiment:
+    is_keyed_alike = set(table.axes) == set(experiment.cases[0]) and table.entries and not keeps_cases
+    cases = tuple(entry.case for entry in table.entries) if is_keyed_alike else experiment.cases
+    return replace(experiment, cases=cases, search=Search("list", max_seconds=experiment.search.max_seconds))
+
+
+def _table(path: Path, experiment: Experiment) -> Table:
+    """A file, a run folder, or a folder of several tables, of which one has this job's shape."""
+    if not path.is_dir() or (path / layout.TABLE).exists():
+        return read_table(path)
+    device = experiment.hardware.device_name or next((gpu.name for gpu in visible_gpus()), None)
+    values = experiment.values
+    # An absent block shape is stated too, or a job with a scale for each tensor would take a table for blocks.
+    precision = {
+        "dtype": values.get("dtype", "bf16"),
+        **{key: values.get(key) for key in ("block_shape", "cache_dtype")},
+    }
+    return pick_table(path, {**experiment.shapes, **precision}, device, None)
+
+
+def _path(root: Fields, key: str) -> Path | None:
+    return Path(text).expanduser() if (text := root.text(key)) else None

@@ -1,0 +1,111 @@
+"""The words of the command line: experiment files, and overrides made safe for Hydra's parser."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from kexp.config.groups import GROUPS, SUFFIXES, ConfigGroups
+from kexp.config.yamlfile import read_yaml
+from kexp.core.errors import InputError
+from kexp.core.experiment import FILE_SUFFIX
+
+PATH_KEYS = (
+    "out",
+    "replay",
+    "incumbent",
+    "warm_start",
+    "retime",
+    "kernel.source",
+    "kernel.package",
+    "strategy.source",
+    "model.config",
+    "deployment.manifest",
+    "workload.file",
+)
+COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says so
+OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)
+
+
+def split_words(words: Iterable[str]) -> tuple[list[Path], list[str], list[Path]]:
+    """The files, with those of each folder; the overrides; and the folders."""
+    paths, overrides = [], []
+    for word in words:
+        if not _exists(word) and OVERRIDE.fullmatch(word):
+            overrides.append(word)
+        else:
+            paths.append(Path(word).expanduser())
+    files = dict.fromkeys(file for path in paths for file in _experiment_files(path))
+    return list(files), overrides, [path for path in paths if path.is_dir()]
+
+
+def _experiment_files(path: Path) -> list[Path]:
+    if not _exists(str(path)):
+        raise InputError(f"'{path}' is neither a file nor a key=value")
+    if path.suffix == ".py":
+        raise InputError(f"{path} is Python. Give the YAML file that names it: kernel: {{source: {path.name}}}")
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(file for file in path.iterdir() if _is_yaml(file))):
+        raise InputError(f"{path} holds no YAML file")
+    return files
+
+
+def _is_yaml(file: Path) -> bool:
+    """Hidden files are left out, since they are an editor's or an archiver's."""
+    return file.suffix.lower() in SUFFIXES and file.is_file() and not file.name.startswith(".")
+
+
+def is_path_key(key: str) -> bool:
+    return key in PATH_KEYS or (key.startswith("kernel.") and key.endswith(FILE_SUFFIX))
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def value_of(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def for_hydra(override: str, multirun: bool) -> str:
+    """Hydra would refuse a key that only some kernel declares, so every key is forced in, and kexp validates them."""
+    key, value = key_of(override), value_of(override)
+    if override.startswith("~") or key.startswith("hydra") or "/" in key or "@" in key:
+        return override
+    if key in (*GROUPS, "experiment") and not value.startswith("{"):
+        return f"{key}={value}"
+    if is_path_key(key) and value != "null" and not value.startswith(("'", '"')):
+        several = multirun and key != "out" and not _exists(value)  # the engines' file names have commas
+        value = ",".join(map(quoted, value.split(",") if several else [value]))
+    return f"++{key}={value}"
+
+
+def without_others_keys(combinations: list[list[str]], groups: ConfigGroups) -> list[list[str]]:
+    """In a sweep over kernels, a setting or a case axis that only some of them have goes only to those."""
+    kernels = [next((value_of(word) for word in job if key_of(word) == "kernel"), "none") for job in combinations]
+    declared = {
+        kernel: {
+            f"{group}.{key}"
+            for group in ("kernel", "cases")
+            if (path := groups.options(group).get(kernel))
+            for key in read_yaml(path)
+        }
+        for kernel in set(kernels)
+    }
+    foreign = {kernel: set[str]().union(*declared.values()) - own - COMMON for kernel, own in declared.items()}
+    return [
+        [word for word in job if key_of(word) not in foreign[k]] for job, k in zip(combinations, kernels, strict=True)
+    ]
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _exists(text: str) -> bool:
+    try:
+        return Path(text).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or ~ of no user
+        return False

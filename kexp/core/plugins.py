@@ -1,0 +1,61 @@
+"""Loading the Python that an experiment names: a kernel, a strategy or an export format, shipped or the user's own."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from kexp.core.errors import InputError, KexpError
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def is_file(source: str) -> bool:
+    """A source is either a Python file or the name of a module."""
+    return source.endswith(".py")
+
+
+def load_source(source: str, name: str) -> ModuleType:
+    """Import a module, or run a file as the module `name`. A file may import its neighbours."""
+    if not is_file(source):
+        return importlib.import_module(source)
+    path = Path(source).absolute()
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    # Compiled here, because Python's cached bytecode would hide an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@contextmanager
+def running_code_of(source: str) -> Iterator[None]:
+    """Turn an exception in a strategy or a format into bad input that shows the author's own traceback."""
+    try:
+        yield
+    except KexpError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{source} raised an error:\n\n{own_traceback(error)}") from None
+
+
+def own_traceback(error: BaseException) -> str:
+    """The traceback from the first frame outside kexp, or all of it if the error is kexp's own."""
+    frames = error.__traceback__
+    while frames and _is_plumbing(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    frames = frames if frames or isinstance(error, SyntaxError | ImportError) else error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _is_plumbing(filename: str) -> bool:
+    path = Path(filename)
+    is_shipped_example = path.is_relative_to(PACKAGE / "experiments")  # where a wheel has them
+    is_machinery = "importlib" in filename or path.name in ("functools.py", "contextlib.py")
+    return is_machinery or (path.is_relative_to(PACKAGE) and not is_shipped_example)

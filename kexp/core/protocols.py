@@ -1,0 +1,77 @@
+"""The two interfaces that the runner joins: a strategy proposes configs, and a bench measures them."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kexp.core.point import Case, Config, Point
+from kexp.core.space import Space
+from kexp.core.trial import Phase, Timer, Trial
+
+ReportProgress = Callable[[str, float, float], None]
+"""It takes what is being done, how much of it is done, and how much there is."""
+
+
+class Strategy(Protocol):
+    def ask(self, count: int, tried: Set[Config]) -> list[Config]:
+        """Up to `count` usable configs outside `tried`, which includes those still being measured.
+
+        An empty list ends the search, unless something is still being measured.
+        """
+
+    def tell(self, config: Config, times: Mapping[Case, float | None]) -> None:
+        """Learn a config's time on each case that it was tried on. None is a failure."""
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    """What a bench knows of a case before any trial."""
+
+    default: Config | None = None
+    flops: float | None = None
+    bytes: float | None = None
+    key: Point | None = None
+    """The values by which a table finds this case, where they are not the case itself."""
+    allowed: tuple[Config, ...] | None = None
+    """The only configs that may run on this case, where the bench knows of a limit."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a bench knows of the thing that it measures."""
+
+    provenance: Mapping[str, str | None] = field(default_factory=dict)
+    """The device, software and source on which times depend."""
+    own_space: Space | None = None
+    """The configs that it brings with it: a recording's, or an autotuner's."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """The user's kernel files by relative name, the kernel's own first."""
+
+
+class Bench(Protocol):
+    @property
+    def timer(self) -> Timer: ...
+
+    @property
+    def capacity(self) -> int:
+        """How many configs must be under way to keep the bench busy."""
+
+    @property
+    def description(self) -> Description: ...
+
+    def survey(self, case: Case) -> CaseFacts: ...
+
+    def submit(self, config: Config, cases: Sequence[Case]) -> None:
+        """Start measuring. `collect` will return exactly one trial for each case."""
+
+    def collect(self, timeout_s: float | None) -> list[Trial]:
+        """Wait at most this long for news. Returns the finished trials: none, if the news is a change of capacity."""
+
+    def cancel(self) -> None:
+        """Drop everything that was submitted and not yet collected."""
+
+    def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
+        """Check the configs, then time them in turns: a trial for each, or only the trial of one that failed.
+
+        None at all means that there is no time left for it.
+        """

@@ -1,0 +1,8 @@
+"""What other programs load. Nothing here imports torch, and only plain data goes in and out.
+
+registry.py            the engines, export formats and table families, each found by its name
+vllm.py, sglang.py     where each engine keeps its tables, and its export format
+source.py              finding an engine's source; extractor.py runs single functions of it
+loader.py              reading a table of any family, and picking one from a folder
+moe/, mla/             one table family each. family.py says what such a folder holds.
+"""

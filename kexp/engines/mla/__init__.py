@@ -1,0 +1,1 @@
+"""The MLA decode table, which `kexp.kernels.mla_decode` and vLLM's fork for Hygon GPUs read."""

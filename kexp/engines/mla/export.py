@@ -1,0 +1,27 @@
+"""The export format `mla`."""
+
+from kexp.core.errors import InputError
+from kexp.engines.exporting import knobs_of, tuned_device
+from kexp.engines.mla import file
+from kexp.tables.table import Table
+
+ADVICE = (
+    "To use it: pass table=kexp.load_table(FOLDER, QH=...) to kexp.kernels.mla_decode.decode.\n"
+    "The vLLM fork's reader ignores the split count: for it, tune with kernel.fixed_splits=4."
+)
+
+
+def files(table: Table) -> dict[str, str]:
+    device, shapes, settings = (
+        tuned_device(table, "an engine"),
+        table.provenance["shapes"],
+        table.provenance["settings"],
+    )
+    if file.KIND not in knobs_of(table) or tuple(table.axes) != file.AXES or "QH" not in shapes:
+        raise InputError(f"{table.name} is no MLA run: it needs batch by kv_len, a {file.KIND}, and a model with MLA")
+    rows = {
+        (case["batch"], case["kv_len"]): (config, table.figures[case].get("time_us")) for case, config in table.entries
+    }
+    cache_dtype = settings.get("cache_dtype") or settings.get("dtype")
+    name = file.MlaName(shapes["QH"], shapes["KVH"], shapes["QKD"], shapes["VD"], cache_dtype, file.device_word(device))
+    return {name.filename(): file.encode(rows)}

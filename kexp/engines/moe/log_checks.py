@@ -1,0 +1,38 @@
+"""What a server's log says of a table: that it was loaded, or which file was asked for in its place."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from kexp.engines.findings import CheckedTable, Finding, Level
+from kexp.engines.moe.file import MoeName
+from kexp.engines.moe.name_checks import differences
+
+LOADED = re.compile(r"(?:Using configuration|[Uu]s(?:e|ing) MoE kernel config) from (.+?\.json)")
+ANY_NAME = re.compile(r"E=\d+,N=\d+,device_name=[^/\n]*?\.json")
+PACKAGED = re.compile(r"/(?:fused_moe|triton_utils|fused_moe_triton)/configs/")
+
+
+def check_log(checked: CheckedTable, engine: str, log: str) -> Iterator[Finding]:
+    # By name alone: the server may be on another machine, or see the folder under another path.
+    loaded = [path for path in LOADED.findall(log) if PurePosixPath(path).name == checked.path.name]
+    is_packaged = bool(PACKAGED.search(str(checked.path.absolute())))
+    if own := [path for path in loaded if is_packaged or not PACKAGED.search(path)]:
+        yield Finding(Level.OK, "log", f"the server loaded {own[0]}")
+    elif loaded:
+        yield Finding(Level.FAIL, "log", f"the server loaded its packaged file of this name, {loaded[0]}")
+    else:
+        yield Finding(Level.FAIL, "log", _what_it_asked_for(checked.path.name, engine, log))
+
+
+def _what_it_asked_for(filename: str, engine: str, log: str) -> str:
+    asked = list(dict.fromkeys(ANY_NAME.findall(log)))
+    if filename in asked:
+        return "the server asked for this name and did not find it, so it was not given this folder"
+    if not asked:
+        return "the server asked for no MoE file, so it chose another back end than Triton, or has run no layer yet"
+    name = MoeName.parse(filename)
+    other = next((one for one in asked if name and one.endswith("_down.json") == name.down), asked[0])
+    wanted = MoeName.parse(other)
+    causes = list(differences(name, wanted, engine)) if name and wanted else []
+    return f"the server asked for {other}" + "".join(f"; {cause}" for cause in causes)

@@ -1,0 +1,76 @@
+"""experiment.yaml, with copies of the user's files that it names, so that a run folder can be run on any machine."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kexp.core import events, layout
+from kexp.core.files import write_bytes, write_text
+from kexp.jobs.job import Job
+
+MAX_COPY_BYTES = 64 * 2**20  # each job of a sweep has its own copy
+
+
+def save_experiment(folder: Path, job: Job, kernel_files: Mapping[str, bytes]) -> None:
+    """`kernel_files` are the kernel's Python files as the worker loaded them, its own first."""
+    saved, inputs = deepcopy(dict(job.composed)), folder / layout.INPUTS
+    written = set()
+    for number, (name, data) in enumerate(kernel_files.items()):
+        written.add(copy := inputs / "kernel" / name)
+        write_bytes(copy, data)
+        if number == 0 and job.experiment.kernel:
+            saved["kernel"] |= {"source": str(copy.relative_to(folder)), "name": job.experiment.kernel.name}
+    for key, path in job.input_files.items():
+        copies = _copied(path, inputs / key)
+        written.update(copies)
+        block, _, name = key.rpartition(".")
+        (saved[block] if block else saved)[name] = str(copies[0].relative_to(folder) if copies else path)
+    _anchor_other_paths(saved, job)
+    for stale in {path for path in inputs.rglob("*") if path.is_file()} - written:
+        stale.unlink()
+    heading = "".join(f"# {line}\n" for line in (job.command or "").splitlines() if line.isprintable())
+    write_text(
+        folder / layout.EXPERIMENT, heading + yaml.safe_dump(as_literal(saved), sort_keys=False, allow_unicode=True)
+    )
+
+
+def as_literal(value: Any) -> Any:
+    """The value with every `${` escaped, so that OmegaConf takes no text in it for an interpolation."""
+    if isinstance(value, Mapping):
+        return {key: as_literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_literal, value))
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def _copied(path: Path, folder: Path) -> list[Path]:
+    """The copies of a file and of its companions. There are none if it cannot be copied, which stops no run."""
+    try:
+        if path.stat().st_size > MAX_COPY_BYTES:
+            raise OSError(f"it is larger than {MAX_COPY_BYTES // 2**20} MiB")
+        originals = [path, *_follow_up_tables(path)]
+        for original in originals:
+            write_bytes(folder / original.name, original.read_bytes())
+    except OSError as error:
+        events.note(f"the run folder has no copy of {path}: {error.strerror or error}")
+        return []
+    return [folder / original.name for original in originals]
+
+
+def _follow_up_tables(path: Path) -> Iterator[Path]:
+    """An engine looks for a follow-up's table beside the main one."""
+    return filter(Path.is_file, (path.with_stem(f"{path.stem}_{name}") for name in layout.FOLLOW_UPS))
+
+
+def _anchor_other_paths(saved: dict[str, Any], job: Job) -> None:
+    """An engine's source and a server's weights are too large to copy, so their paths are only made absolute."""
+    kernel, serving, model = job.experiment.kernel, job.experiment.serving, saved.get("model") or {}
+    if kernel and kernel.engine:
+        saved["kernel"]["package"] = kernel.settings.get("package")
+    if serving and serving.model:
+        model["config"] = serving.model
+    else:  # the block already holds all that was read from the config.json
+        model.pop("config", None)

@@ -1,0 +1,1 @@
+"""The internals of `grouped_gemm` and `grouped_linear`."""

@@ -1,0 +1,83 @@
+"""The four kinds of MLA decode attention, each two launches. `mla_decode` has the shapes."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kexp.kernels._common import cdiv, next_pow2
+from kexp.kernels._mla.steps import Layout, attend_slice, merge_slices, weigh_values, write_scores
+
+Stage = Mapping[str, int]
+
+MIN_DOT = 16  # the least size of a matrix product's operand
+DEFAULT_SPLITS = 4  # what a table made for a reader that ignores the split count was tuned with
+V1_COLUMNS = 64  # v1 cannot split a sequence, so its second stage finds its parallelism across columns
+
+
+class Attention(NamedTuple):
+    q: Tensor
+    cache: Tensor
+    block_table: Tensor
+    lengths: Tensor
+    value_dim: int
+    score_scale: float
+    value_scale: float
+
+    @property
+    def layout(self) -> Layout:
+        (_, heads, key_dim), (_, page_size, kv_heads, _) = self.q.shape, self.cache.shape
+        widths = (self.value_dim, key_dim - self.value_dim)
+        return Layout(heads, kv_heads, *widths, page_size, *(max(MIN_DOT, next_pow2(width)) for width in widths))
+
+
+def attend(call: Attention, kind: str, stage1: Stage, stage2: Stage) -> Tensor:
+    block_h = stage1.get("BLOCK_H", MIN_DOT) if kind.endswith("_tc") else 1
+    return (_scores_then_values if kind.startswith("v1") else _slices_then_merge)(call, block_h, stage1, stage2)
+
+
+def _slices_then_merge(call: Attention, block_h: int, stage1: Stage, stage2: Stage) -> Tensor:
+    at, batch, splits = call.layout, call.q.shape[0], stage1.get("NUM_KV_SPLITS", DEFAULT_SPLITS)
+    block_dim = min(stage1.get("BLOCK_DIM", at.value_block), at.value_block)
+    parts = call.q.new_empty(batch, at.heads, splits, at.value_dim)
+    log_masses = call.q.new_empty(batch, at.heads, splits, dtype=torch.float32)
+    attend_slice[(_head_groups(at, block_h) * cdiv(at.value_dim, block_dim), splits, batch)](
+        *(call.q, call.cache, call.block_table, call.lengths, parts, log_masses),
+        *(call.score_scale * math.log2(math.e), call.value_scale, call.block_table.shape[1], splits),
+        *(at, block_h, stage1["BLOCK_N"], block_dim),
+        **_options(stage1),
+    )
+    if splits == 1:
+        return parts.squeeze(2)
+    out = call.q.new_empty(batch, at.heads, at.value_dim)
+    # Many slices go with few sequences, where only narrow tiles can occupy the GPU. Three shapes serve all counts.
+    slices, columns = (4, 512) if splits <= 4 else (16, 256) if splits <= 16 else (64, 64)
+    columns = min(columns, at.value_block)
+    grid = (batch * at.heads, cdiv(at.value_dim, columns))
+    merge_slices[grid](parts, log_masses, out, splits, at, slices, columns, **_options(stage2))
+    return out
+
+
+def _scores_then_values(call: Attention, block_h: int, stage1: Stage, stage2: Stage) -> Tensor:
+    at, batch, max_pages = call.layout, call.q.shape[0], call.block_table.shape[1]
+    paged, groups, columns = call[1:4], _head_groups(at, block_h), min(V1_COLUMNS, at.value_block)
+    scores = call.q.new_empty(batch, at.heads, max_pages * at.page_size, dtype=torch.float32)
+    out = call.q.new_empty(batch, at.heads, at.value_dim)
+    write_scores[(cdiv(max_pages * at.page_size, stage1["BLOCK_N"]), groups, batch)](
+        *(call.q, *paged, scores, call.score_scale * math.log2(math.e), max_pages, at, block_h, stage1["BLOCK_N"]),
+        **_options(stage1),
+    )
+    weigh_values[(cdiv(at.value_dim, columns), groups, batch)](
+        scores, *paged, out, call.value_scale, max_pages, at, block_h, stage2["BLOCK_N"], columns, **_options(stage2)
+    )
+    return out
+
+
+def _head_groups(at: Layout, block_h: int) -> int:
+    return at.kv_heads * cdiv(at.heads // at.kv_heads, block_h)
+
+
+def _options(stage: Stage) -> dict[str, int]:
+    return {"num_warps": stage["num_warps"], "num_stages": stage["num_stages"]}

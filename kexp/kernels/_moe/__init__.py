@@ -1,0 +1,1 @@
+"""The internals of the MoE kernels: kexp's own, and the engines'."""

@@ -1,0 +1,101 @@
+"""A layer made ready for one config: its pairs grouped as the engines do it, and the arguments of its two launches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from kexp.engines.moe.launch import nearest_entry
+from kexp.kernels._common import cdiv
+from kexp.kernels._moe.engine_layer import Layer
+
+Config = Mapping[str, Any]
+Entries = Sequence[tuple[int, Config]]
+"""An engine's table, in the order of its file."""
+
+GROUPINGS_KEPT = 1024  # every case, draw and row tile of a default job
+
+
+class SortedPairs(NamedTuple):
+    slots: Tensor | None
+    """Pairs in expert order, each expert's padded to whole tiles with the number `pairs`. None is one tile a pair."""
+    tile_experts: Tensor
+    padded: Tensor
+
+
+class Gemms(NamedTuple):
+    """A layer, made ready for one config."""
+
+    layer: Layer
+    groups: SortedPairs
+    first: Config
+    second: Config
+    in_slots: bool
+    """The rows between the GEMMs lie in expert order, so that the second can load them by TMA."""
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        layer, pairs = self.layer, self.layer.experts.numel()
+        rows = (len(layer.hidden.values), pairs)
+        first, second = (
+            layer.weights.new_empty(count, 1, w.values.shape[1], dtype=layer.dtype)
+            for count, w in zip(rows, (layer.w1, layer.w2), strict=True)
+        )
+        return first, second
+
+    def arguments(self, second: bool) -> dict[str, Any]:
+        """Those that both engines' launchers take, under the same names."""
+        layer = self.layer
+        rows, w = (layer.hidden, layer.w2) if second else (layer.x, layer.w1)
+        return {
+            "A": rows.values,
+            "A_scale": rows.scales,
+            "B": w.values,
+            "B_scale": w.scales,
+            **dict(zip(("sorted_token_ids", "expert_ids", "num_tokens_post_padded"), self.groups, strict=True)),
+            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False),
+            "topk_weights": layer.weights,
+            "mul_routed_weight": second,
+            "top_k": 1 if second else layer.experts.shape[1],
+            "compute_type": getattr(tl, str(layer.dtype).removeprefix("torch.")),
+            "use_fp8_w8a8": w.scales is not None,
+            "block_shape": layer.blocks and list(layer.blocks),
+        }
+
+
+def make_gemms(layer: Layer, groups: SortedPairs, first: Config, second: Config, in_slots: bool) -> Gemms:
+    if in_slots and groups.slots is not None:
+        layer = replace(layer, hidden=layer.hidden.rows(groups.slots.clamp(max=layer.experts.numel() - 1)))
+    return Gemms(layer, groups, first, {**second, "BLOCK_SIZE_M": first["BLOCK_SIZE_M"]}, in_slots)
+
+
+def both_configs(M: int, tried: Config, main: Entries | None, down: Entries | None) -> tuple[Config, Config | None]:
+    """The entries of the main table and of `_down`. The config being tried stands for the table that is not given."""
+    return (nearest_entry(main, M), tried) if main else (tried, nearest_entry(down, M) if down else None)
+
+
+def comparable(result: tuple[Tensor, Tensor], gemms: Gemms) -> tuple[Tensor, ...]:
+    layer, slots, (first, second) = gemms.layer, gemms.groups.slots, result
+    if gemms.in_slots and slots is not None:  # all padding lands in one spare row
+        first = first.new_zeros(len(second) + 1, *first.shape[1:]).index_copy_(0, slots.long(), first)[:-1]
+    elsewhere = (layer.experts >= len(layer.w1.values))[..., None]
+    by_token = (rows.view(*layer.experts.shape, -1).masked_fill_(elsewhere, 0) for rows in (first, second))
+    return tuple(rows.sum(1) for rows in by_token)
+
+
+@lru_cache(GROUPINGS_KEPT)
+def group(layer: Layer, block_m: int, capacity: int) -> SortedPairs:
+    """`capacity` is the engine's own bound on the slots, which sizes its grid."""
+    experts, E = layer.experts.flatten(), len(layer.w1.values)
+    ids, order = experts.sort(stable=True)
+    counts = ids.bincount(minlength=E)[:E]
+    tiles, own = (counts + block_m - 1) // block_m, int(counts.sum())
+    padding = tiles * block_m - counts
+    places = torch.arange(own, device=ids.device) + (padding.cumsum(0) - padding)[ids[:own]]
+    slots = experts.new_full((capacity,), len(experts)).index_copy_(0, places, order[:own].int())
+    in_use = torch.repeat_interleave(tiles).int()
+    tile_experts = torch.nn.functional.pad(in_use, (0, cdiv(capacity, block_m) - len(in_use)), value=-1)
+    return SortedPairs(slots, tile_experts, experts.new_tensor([len(in_use) * block_m]))

@@ -1,0 +1,75 @@
+"""Profiles from the model alone: each TP degree in each allowed precision, with the memory that it needs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kexp.core.dtypes import short_name
+from kexp.core.errors import InputError, suggest
+from kexp.engines.moe.shapes import objection
+from kexp.engines.registry import DEFAULT_ENGINE
+from kexp.models.model import Model, Size
+from kexp.profiles.profile import Profile
+
+DEGREES = (1, 2, 4, 8, 16, 32, 64)
+ALWAYS_LISTED = 8  # one node's worth, so that a refusal can say how many GPUs it would take
+KV_TOKENS = 32_768
+USABLE = 0.9  # of a card, as vLLM's default has it; the rest is for activations and graphs
+SCALE_BITS = 0.5  # what group scales add to each weight of under 8 bits
+CACHE_BYTES = 2
+# What a checkpoint can be converted to, each with the capability from which a GPU has units for it.
+OTHER_PRECISIONS = {"fp32": 0, "bf16": 80, "fp16": 0, "fp8": 89, "int8": 0, "int4": 0, "mxfp4": 0, "nvfp4": 100}
+
+
+def derive_profiles(
+    model: Model, engine: str | None, gpus: int, precisions: Sequence[str] = (), kv_tokens: int | None = None
+) -> list[Profile]:
+    """`precisions` are allowed besides the checkpoint's own."""
+    if model.size is None:
+        raise InputError(
+            f"the size of {model.name} is unknown, so no profile can be derived. A config.json needs "
+            "num_hidden_layers, num_attention_heads, intermediate_size and vocab_size; a model block needs `size`."
+        )
+    if not (allowed := dict.fromkeys(map(short_name, filter(None, [model.precision, *precisions])))):
+        raise InputError(f"{model.name} has no dtype or torch_dtype field. Name the precision that it is served in.")
+    for name in allowed.keys() - {model.precision, *OTHER_PRECISIONS}:
+        raise InputError(f"unknown precision '{name}'. {suggest(name, OTHER_PRECISIONS)}")
+    degrees = [tp for tp in DEGREES if tp <= max(gpus, ALWAYS_LISTED, model.ep) and tp % model.ep == 0]
+    sharded = [replace(model, precision=name, tp=tp) for name in allowed for tp in degrees]
+    profiles = [_profile(one, model.size, engine or DEFAULT_ENGINE, kv_tokens or KV_TOKENS) for one in sharded]
+    # An engine runs a checkpoint's own precision on older cards too, by widening the weights.
+    return [
+        replace(p, least_capability=OTHER_PRECISIONS.get(str(p.precision))) if p.precision != model.precision else p
+        for p in profiles
+    ]
+
+
+def _profile(model: Model, size: Size, engine: str, kv_tokens: int) -> Profile:
+    try:
+        replace(model, moe=None).shapes()
+        flaw = objection(replace(model, tp=model.tp // model.ep), engine)
+    except InputError as error:
+        flaw = str(error).removeprefix("model.")
+    needed = (_weight_bytes(model, size) + kv_tokens * _cache_bytes_a_token(model, size)) / USABLE
+    profile = Profile("", engine, model.precision, model.tp, ep=model.ep, memory_gb=needed / 2**30, flaw=flaw)
+    return replace(profile, id=profile.description)
+
+
+def _weight_bytes(model: Model, size: Size) -> float:
+    """The bytes of weights on one rank. A checkpoint of several precisions counts as its widest."""
+    widths = [re.search(r"\d+", part) for part in str(model.precision).split("+")]
+    if not all(widths):
+        raise InputError(
+            f"the precision '{model.precision}' does not say how many bits a weight has, as fp8 and int4 do"
+        )
+    bits = max(int(width[0]) for width in widths if width)
+    return size.billions * 1e9 * (bits + SCALE_BITS * (bits < 8)) / 8 / model.tp
+
+
+def _cache_bytes_a_token(model: Model, size: Size) -> int:
+    """The bytes that a token takes in one rank's KV cache. A latent cache is whole on every rank, and a KV head is never cut."""
+    if model.mla:
+        values = model.mla.kv_lora_rank + model.mla.qk_rope_head_dim
+    else:
+        values = 2 * -(-(size.kv_heads or 1) // model.tp) * (size.head_dim or 0)
+    return size.cached_layers * values * CACHE_BYTES

@@ -1,0 +1,182 @@
+"""Profiles against GPUs: which can run, why the others cannot, and the choice of one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from kexp.core import events
+from kexp.core.errors import InputError, NoProfileError, near_misses
+from kexp.hardware.detect import Gpu
+from kexp.hardware.families import family, goes_by
+from kexp.profiles.profile import Order, Profile, ranked
+
+BUSY = 0.05  # of its memory in use makes a GPU busy, for a profile that does not say what it needs
+NOMINAL = 1.03  # a card sold as 80 GB reports a little less
+
+
+class Cause(StrEnum):
+    LORA = "LoRA mismatch"
+    STRIPPED = "stripped mismatch"
+    SHAPE = "unfit sharding"
+    NO_GPU = "no GPU"
+    HARDWARE = "wrong hardware"
+    MEMORY = "low memory"
+
+
+FEATURES = ((Cause.LORA, "lora"), (Cause.STRIPPED, "stripped"))
+
+
+class Assessment(NamedTuple):
+    profile: Profile
+    cause: Cause | None
+    """Why it cannot run, or None if it can."""
+    detail: str
+
+    @property
+    def section(self) -> str:
+        return "runnable" if self.cause is None else "low_memory" if self.cause is Cause.MEMORY else "incompatible"
+
+    @property
+    def reason(self) -> str:
+        measured = f"; measured at {rate:,.0f} tokens/s" if (rate := self.profile.tokens_per_s) else ""
+        return (f"{self.cause}: {self.detail}" if self.cause else self.detail) + measured
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    lora: bool = False
+    stripped: bool = False
+    allow_low_memory: bool = False
+    force: bool = False
+    """Take a profile that is asked for by name, whatever its assessment."""
+
+
+class Listing:
+    def __init__(self, profiles: Iterable[Profile], order: Order, gpus: Sequence[Gpu], request: ProfileOptions) -> None:
+        self.gpus, self._request = gpus, request
+        self.assessments = [Assessment(profile, *self._judge(profile)) for profile in ranked(profiles, order)]
+
+    def section(self, name: str) -> list[Assessment]:
+        return [assessment for assessment in self.assessments if assessment.section == name]
+
+    def select(self, name: str | None) -> Assessment:
+        """Find a profile by id or description. None and `auto` give the best that runs; `default`, the most generic."""
+        if name is None or name.lower() in ("auto", "default"):
+            usable = self.section("runnable") or self.section("low_memory") * self._request.allow_low_memory
+            if not usable:
+                raise NoProfileError(self._with_gpus(f"no profile can run here. {self._nearest_miss()}"))
+            return usable[-1 if name and name.lower() == "default" else 0]
+        assessment = self._named(name)
+        if (
+            assessment.cause
+            and not self._request.force
+            and not (assessment.cause is Cause.MEMORY and self._request.allow_low_memory)
+        ):
+            raise NoProfileError(self._with_gpus(f"the profile {name} is refused for {assessment.reason}."))
+        return assessment
+
+    def choose(self, name: str | None) -> Profile:
+        """The selected profile, with a warning if it was taken although it cannot run."""
+        assessment = self.select(name)
+        if assessment.cause:
+            taken = assessment.profile.description
+            events.warning(f"taking {taken} despite {assessment.reason}. The server may fail to start.")
+        return assessment.profile
+
+    def describe_gpus(self) -> Iterator[str]:
+        """One line for each run of GPUs that look alike."""
+        lines = Counter(
+            f"{gpu.name}{f' [{gpu.pci_id}]' if gpu.pci_id else ''}, "
+            f"{gpu.free_bytes / 2**30:.1f} of {gpu.total_bytes / 2**30:.1f} GiB free"
+            for gpu in self.gpus
+        )
+        yield from (f"{count} x {line}" for line, count in lines.items()) if lines else ["none"]
+
+    def _named(self, name: str) -> Assessment:
+        wanted = name.strip().lower()
+        found = [assessment for assessment in self.assessments if assessment.profile.id.lower() == wanted] or [
+            assessment for assessment in self.assessments if assessment.profile.description == wanted
+        ]
+        if len(found) > 1:
+            ids = "".join(f"\n  {assessment.profile.id}: {assessment.reason}" for assessment in found)
+            raise InputError(self._with_gpus(f"the profile {name} is ambiguous. Select one by its id:{ids}"))
+        if not found:
+            names = [
+                text
+                for assessment in self.assessments
+                for text in (assessment.profile.description, assessment.profile.id)
+            ]
+            near = near_misses(name, names, 3) or list(dict.fromkeys(names[::2]))[:3]
+            raise InputError(self._with_gpus(f"unknown profile '{name}'. The nearest are {', '.join(near)}."))
+        return found[0]
+
+    def _nearest_miss(self) -> str:
+        if not self.assessments:
+            return "None has the sharding, precision and engine that were asked for."
+        for cause, feature in FEATURES:
+            if getattr(self._request, feature) and not any(getattr(v.profile, feature) for v in self.assessments):
+                return f"All are refused for {cause}: none is a {feature} profile. Only a manifest can have those."
+        largest_gb = NOMINAL * max((gpu.total_bytes for gpu in self.gpus), default=0) / 2**30
+
+        def distance(assessment: Assessment) -> tuple[int, float, int]:
+            excess_gb = max(0, (assessment.profile.memory_gb or 0) - largest_gb)
+            return -list(Cause).index(assessment.cause or Cause.MEMORY), excess_gb, assessment.profile.gpus
+
+        closest = min(self.assessments, key=distance)
+        return f"The nearest, {closest.profile.description}, is refused for {closest.reason}."
+
+    def _with_gpus(self, message: str) -> str:
+        return f"{message}\nGPUs: {'; '.join(self.describe_gpus())}"
+
+    def _judge(self, profile: Profile) -> tuple[Cause | None, str]:
+        for cause, feature in FEATURES:
+            if (has := getattr(profile, feature)) != getattr(self._request, feature):
+                return (
+                    cause,
+                    f"it is a {feature} profile, and none was asked for" if has else f"it is no {feature} profile",
+                )
+        if profile.flaw:
+            return Cause.SHAPE, profile.flaw
+        return _place(profile, self.gpus) if self.gpus else (Cause.NO_GPU, f"it needs {_needs(profile)}")
+
+
+def _place(profile: Profile, gpus: Sequence[Gpu]) -> tuple[Cause | None, str]:
+    """A profile runs on GPUs of one family."""
+    families: dict[str, list[Gpu]] = {}
+    for gpu in filter(lambda gpu: _suits(profile, gpu), gpus):
+        families.setdefault(family(gpu.pci_id) or gpu.name, []).append(gpu)
+    enough = [cards for cards in families.values() if len(cards) >= profile.gpus]
+    if not enough:
+        found = max(map(len, families.values()), default=0)
+        return Cause.HARDWARE, f"it needs {_needs(profile)}, and {found or 'none'} here can serve"
+    free = max(sum(_is_free(profile, gpu) for gpu in cards) for cards in enough)
+    if free < profile.gpus:
+        return Cause.MEMORY, f"it needs {_needs(profile)}, with {free or 'none'} free"
+    return None, f"it needs {_needs(profile)}, with {free} free"
+
+
+def _suits(profile: Profile, gpu: Gpu) -> bool:
+    if profile.pci_id:
+        is_kind = family(profile.pci_id) == family(gpu.pci_id)
+    elif profile.name_pattern:  # written for Kubernetes' labels, which have dashes for spaces
+        is_kind = any(re.search(profile.name_pattern, name) for name in (gpu.name, gpu.name.replace(" ", "-")))
+    else:
+        is_kind = not profile.gpu or goes_by(profile.gpu, gpu.name, gpu.pci_id)
+    is_large = not gpu.total_bytes or (profile.memory_gb or 0) * 2**30 <= NOMINAL * gpu.total_bytes
+    is_new = gpu.capability >= (profile.least_capability or 0)
+    return is_kind and is_large and is_new and profile.capability in (None, gpu.capability)
+
+
+def _is_free(profile: Profile, gpu: Gpu) -> bool:
+    is_idle = gpu.free_bytes >= (1 - BUSY) * gpu.total_bytes
+    return is_idle or bool(profile.memory_gb and gpu.free_bytes >= profile.memory_gb * 2**30)
+
+
+def _needs(profile: Profile) -> str:
+    kind = profile.gpu or (profile.pci_id and family(profile.pci_id)) or profile.name_pattern or "GPU"
+    capability = f" of capability {profile.capability / 10}" if profile.capability else ""
+    capability += f" of capability {profile.least_capability / 10} or more" if profile.least_capability else ""
+    return f"{profile.gpus} x {kind}{capability}" + (f" of {profile.memory_gb:.0f} GiB" if profile.memory_gb else "")
