@@ -10,7 +10,8 @@ from statistics import fmean, geometric_mean
 
 from common import RECORDINGS
 
-from kexp.bench.replay import Recording, ReplayBench
+from kexp.bench.recording import Recording
+from kexp.bench.replay import ReplayBench
 from kexp.core.experiment import Experiment, Hardware, Search
 from kexp.core.journal import Journal
 from kexp.core.space import Space

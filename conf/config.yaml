@@ -35,7 +35,7 @@ deployment:
   allow_low_memory: false
   force: false
 
-check: {rtol: null, atol: null}
+check: {rtol: null, atol: null, compare: null, stress: null}
 timing: {cache: cold, warmup_rounds: 0, rounds: null, repeats: 1, average: median, clock_mhz: null}
 timeout: {compile_s: 120, run_s: 30, start_s: 600}
 compile: {workers: null}

@@ -1,7 +1,7 @@
 # The flags are those of SGLang 1.0.1.
 name: sglang
 needs: sglang
-command: ["{python}", -m, sglang.launch_server, --model-path, "{model}", --host, 127.0.0.1, --port, "{port}"]
+command: ["{python}", -P, -m, sglang.launch_server, --model-path, "{model}", --host, 127.0.0.1, --port, "{port}"]
 request: {model: "{model}", temperature: 0, ignore_eos: true}
 knobs:
   block_reuse: {flags: {true: [], false: [--disable-radix-cache]}}

@@ -1,7 +1,7 @@
 # Continuous batching, behind a small server of kexp's own. The options are ContinuousBatchingConfig's.
 name: transformers
 needs: transformers
-command: ["{python}", -m, kexp.bench.serving.transformers_server, "{model}", --port, "{port}", --options, "{options}"]
+command: ["{python}", -P, -m, kexp.bench.serving.transformers_server, "{model}", --port, "{port}", --options, "{options}"]
 knobs:
   block_reuse: {option: allow_block_sharing}
   max_batch_tokens: {option: max_batch_tokens}  # it always chunks a context, to this size

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 from kexp.core.experiment import Hardware
 from kexp.core.point import Config, flatten, format_pairs
@@ -65,9 +66,10 @@ class Fitter:
     def _needs(self, where: tuple[Hardware, CompileTarget], configs: list[Config]) -> list[int | str]:
         """For each config, the bytes of shared memory that it needs, or the reason why it does not compile."""
         spawn, tie = multiprocessing.get_context("spawn"), (os.getpid(), signal.SIGKILL)
-        self._pool = self._pool or ProcessPoolExecutor(usable_cores(), spawn, end_with, tie)
         try:
-            return list(self._pool.map(partial(_shared_memory, *where), configs))
+            with patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or a spawned process imports from the working directory
+                self._pool = self._pool or ProcessPoolExecutor(usable_cores(), spawn, end_with, tie)
+                return list(self._pool.map(partial(_shared_memory, *where), configs))
         except BrokenExecutor:
             self.close()
             return ["the compiler died"] if len(configs) == 1 else [self._needs(where, [one])[0] for one in configs]

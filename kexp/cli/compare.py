@@ -7,7 +7,7 @@ from pathlib import Path
 from kexp.cli.main import command_parser
 from kexp.core import events
 from kexp.core.errors import InputError
-from kexp.core.fields import unquote
+from kexp.core.fields import as_number
 from kexp.core.folder import find_runs
 from kexp.core.trial import Trial
 from kexp.results.compare import Comparison, Line
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--threshold", default="3", metavar="PERCENT", help="the least change that counts (3)")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
-    percent = unquote(options.threshold.removesuffix("%"))
+    percent = as_number(options.threshold.removesuffix("%"))
     if isinstance(percent, str) or not 0 <= percent < math.inf:
         raise InputError(f"--threshold must be a percentage, such as 3; got '{options.threshold}'")
     before, after = ([Run.read(folder) for folder in find_runs([path.expanduser()])] for path in options.runs)

@@ -5,6 +5,7 @@ from pathlib import Path
 from kexp.cli.main import command_parser
 from kexp.core.folder import find_runs
 from kexp.results.export import FORMATS, export
+from kexp.results.roster import missing_jobs
 from kexp.results.run import Run
 
 
@@ -15,6 +16,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--to", required=True, type=Path, metavar="DIR")
     options = parser.parse_intermixed_args(argv)
     runs = [Run.read(folder) for folder in find_runs(options.runs)]
+    missing = [
+        f"Left out {path / name}: {job.reason}" for path in options.runs for name, job in missing_jobs(path).items()
+    ]
     # Collected first, so that a closed pipe cannot stop the writing halfway.
-    print(*export(runs, options.format, options.to.expanduser()), sep="\n")
+    print(*export(runs, options.format, options.to.expanduser()), *missing, sep="\n")
     return 0

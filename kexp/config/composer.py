@@ -8,7 +8,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from itertools import islice
 from typing import Any
 
@@ -21,11 +21,12 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from kexp.config.groups import CONF, GROUPS, ConfigGroups
+from kexp.config.interpolation import limited_interpolation
 from kexp.config.overrides import key_of
 from kexp.config.user_groups import ROOT, UserGroups
 from kexp.core.errors import InputError, suggest
@@ -66,7 +67,13 @@ class Composer:
         return [job.return_value for batch in batches for job in batch]
 
     def show(self, overrides: list[str], part: str, package: str | None, resolve: bool) -> str:
-        with self._plain_errors(), redirect_stdout(io.StringIO()) as text:
+        if resolve:  # Hydra's own resolving copies each list that is referred to, which no count of references bounds
+            with limited_interpolation(), suppress(OmegaConfBaseException):
+                config = self.compose(overrides)
+                OmegaConf.to_container(
+                    OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]), resolve=True
+                )
+        with self._plain_errors(), limited_interpolation(), redirect_stdout(io.StringIO()) as text:
             self._hydra.show_cfg(ROOT, overrides, part, package, resolve)
         return text.getvalue().removesuffix("\n")
 

@@ -68,6 +68,8 @@ def register(
     with locating_errors(path, common):
         try:
             _store(dict(content), option, groups)
+        except RecursionError:
+            raise InputError("a ${...} is nested too deeply inside its own braces") from None
         except OmegaConfBaseException as error:
             raise InputError(
                 ": ".join(filter(None, [error.full_key, str(error).splitlines()[0]])), key=error.full_key

@@ -1,6 +1,7 @@
 """What a kernel file says of itself. It is parsed and not imported, so even a dry run refuses a slip at once."""
 
 import ast
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -28,14 +29,15 @@ class Outline:
     """A module that imports no torch, and whose `checked_settings` validates the kernel's settings."""
 
 
-def outline_of(source: str) -> Outline:
+def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
+    """`named` has any further functions that the experiment names."""
     if (path := _path_of(source)) is None:
         return Outline()
     tree = _parse(path)
     declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings"))
     strict = declared.flag("strict")
     # An installed module may build its functions in any way, so its names are checked only if it asks for that.
-    found = _functions_in(tree) if strict or is_file(source) else {}
+    found = _functions_in(tree, {*FUNCTIONS, *filter(None, named)}) if strict or is_file(source) else {}
     return Outline(
         found if found.keys() >= REQUIRED else None,
         tuple(declared.sequence("sizes")),
@@ -80,14 +82,14 @@ def _declaration(tree: ast.Module) -> Any:
     return None
 
 
-def _functions_in(tree: ast.Module) -> dict[str, set[str]]:
+def _functions_in(tree: ast.Module, wanted: set[str]) -> dict[str, set[str]]:
     found = {}
     for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name in FUNCTIONS:
+        if isinstance(node, ast.FunctionDef) and node.name in wanted:
             parameters = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
             found[node.name] = parameters | ({"**"} if node.args.kwarg else set())
-        elif isinstance(node, ast.ImportFrom) and (names := {alias.name for alias in node.names} & FUNCTIONS):
+        elif isinstance(node, ast.ImportFrom) and (names := {alias.name for alias in node.names} & wanted):
             path = _path_of(node.module) if node.module and not node.level else None
-            theirs = _functions_in(_parse(path)) if path else {}
+            theirs = _functions_in(_parse(path), wanted) if path else {}
             found |= {name: theirs[name] for name in names & theirs.keys()}
     return found

@@ -12,6 +12,7 @@ from kexp.config.error_location import locating_errors
 from kexp.config.experiment import Origin
 from kexp.config.experiment_files import COMMON, ExperimentFile, register
 from kexp.config.groups import ConfigGroups
+from kexp.config.interpolation import limited_interpolation
 from kexp.config.job import make_job
 from kexp.config.overrides import for_hydra, is_path_key, key_of, split_words, value_of, without_others_keys
 from kexp.config.resolve import resolve_job, resolved
@@ -138,7 +139,8 @@ def _named_job(
         job = replace(job, experiment=experiment, in_suite=words.is_suite)
     # A suite's own name has what all its jobs share.
     own = [word for word in overrides if not words.is_suite or key_of(word) in swept]
-    return NamedJob(job_name(resolved(config), path, own, swept), job)
+    with limited_interpolation():
+        return NamedJob(job_name(resolved(config), path, own, swept), job)
 
 
 def _paths(overrides: list[str], words: Words) -> list[Path]:

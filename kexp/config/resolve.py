@@ -9,6 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 from kexp.config.blocks.deployment import choose_profile, model_keys
 from kexp.config.composer import first_lines
 from kexp.config.groups import ConfigGroups
+from kexp.config.interpolation import limited_interpolation
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 from kexp.engines.registry import ENGINES
@@ -18,6 +19,7 @@ from kexp.models.hf import read_model
 DECIDING = ("model", "engine", "hardware", "profile", "deployment", "dry_run", "replay")
 
 
+@limited_interpolation()
 def resolve_job(config: DictConfig, groups: ConfigGroups, stated: Collection[str]) -> dict[str, Any]:
     """The config as plain data. This changes `config` too. `stated` has the keys that the user set anywhere."""
     model = Fields(resolved(config, ["model"]), "").section("model")

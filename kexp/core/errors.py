@@ -1,5 +1,6 @@
 """The errors that kexp raises on purpose. Anything else is a bug, and keeps its traceback."""
 
+import errno
 import os
 from collections.abc import Iterable
 
@@ -52,7 +53,8 @@ def as_kexp_error(error: KexpError | OSError) -> KexpError:
     if isinstance(error, KexpError):
         return error
     kind = InputError if isinstance(error, PermissionError | FileExistsError | NotADirectoryError) else KexpError
-    return kind(f"{error.filename or 'a file operation failed'}: {error.strerror or error}")
+    advice = ". Free some space, and run the same command again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return kind(f"{error.filename or 'a file operation failed'}: {error.strerror or error}{advice}")
 
 
 def report(error: KexpError | OSError) -> int:

@@ -101,6 +101,10 @@ class Method:
     takes_mean: bool = False
     """Whether a time is the mean of the rounds, and not their median."""
     start_s: float = 600.0
+    compare: str | None = None
+    """The name of the kernel file's own function that judges a result."""
+    stress: str | None = None
+    """The name of the kernel file's function that builds harsher inputs, on which winners are checked too."""
 
     @property
     def sampling(self) -> str:

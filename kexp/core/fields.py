@@ -1,6 +1,7 @@
 """Typed reading of one YAML mapping, with errors that name the key."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -40,7 +41,7 @@ class Fields:
         return InputError(f"{self.name(key)} must be {rule}; got {self.get(key)!r}", key=self.name(key))
 
     def integer(self, key: str, least: int = 1) -> int | None:
-        value = self._unquoted(key)
+        value = as_number(self.get(key))
         if value is None:
             return None
         if not is_number(value) or not math.isfinite(value) or value != int(value) or value < least:
@@ -48,7 +49,7 @@ class Fields:
         return int(value)
 
     def number(self, key: str, allow_zero: bool = False) -> float | None:
-        value = self._unquoted(key)
+        value = as_number(self.get(key))
         if value is None:
             return None
         if not is_number(value) or not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
@@ -79,12 +80,22 @@ class Fields:
         value = self.get(key)
         return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
-    def _unquoted(self, key: str) -> Any:
-        return unquote(self.get(key))
+
+def check_record(record: object, kinds: Mapping[str, Any], prefix: str = "", optional: Collection[str] = ()) -> None:
+    """Refuse a record of kexp's own JSON that lacks a key, or whose value has another type."""
+    if not isinstance(record, Mapping):
+        raise InputError(f"{prefix.rstrip('.')} must be an object; got {record!r:.60}", key=prefix)
+    for key, kind in kinds.items():
+        if key not in record and key not in optional:
+            raise InputError(f"{prefix}{key} is missing", key=prefix)
+        if key in record and (
+            not isinstance(value := record[key], kind) or (is_number(value) and value < 0 and kind is not object)
+        ):
+            raise InputError(f"{prefix}{key} cannot be {value!r:.60}", key=prefix + key)
 
 
-def unquote(value: Any) -> Any:
-    """A number that was written as text, as that number; anything else unchanged."""
+def as_number(value: Any) -> Any:
+    """Where only a number will do, any text that spells one is that number. Anything else is unchanged."""
     if isinstance(value, str) and "_" not in value:
         for kind in (int, float):
             try:
@@ -95,7 +106,18 @@ def unquote(value: Any) -> Any:
     return value
 
 
+def unquote(value: Any) -> Any:
+    """Where text is allowed, `"64"` still serves as a number. `"007"` and `"3.10"` would lose digits, and stay."""
+    is_label = isinstance(value, str) and (not value.isascii() or re.search(r"^\s*[-+]?0\d|\.\d+0\s*$", value))
+    return value if is_label else as_number(value)
+
+
 def parse_number(value: Any) -> Any:
-    """Like `unquote`, but 12.0 becomes 12: spreadsheets and some JSON writers add the point, and Triton refuses it."""
-    value = unquote(value)
+    """Like `as_number`, but 12.0 becomes 12: spreadsheets and some JSON writers add a point that Triton refuses."""
+    value = as_number(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def resembles_number(text: str) -> bool:
+    """Whether text that is no number looks like a damaged one: `16 M`, `4k`, `4,096` or `1 024`."""
+    return re.fullmatch(r"\s*[-+]?\d[\d.,'\s]*(\s[A-Za-z%]{1,3}|[kKMG%])?\s*", text) is not None

@@ -67,6 +67,30 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     raise InputError(f"{path}, line {line}: {problem}")
 
 
+def json_line(path: Path, key: str) -> int:
+    """The line of a dotted key such as `rows[2].case.M`, or of as much of that path as the file has."""
+    text, position, decoder = without_top_comments(read_text(path)), 0, json.JSONDecoder()
+    for step in re.findall(r"[^.\[\]]+", key):
+        place, number = _skip(text, position), 0
+        opener, place = text[place], _skip(text, place + 1)
+        while opener in "{[" and text[place] not in "}]":
+            name, place = decoder.raw_decode(text, place) if opener == "{" else (str(number), place)
+            place = _skip(text, place)
+            if name == step:
+                break
+            place, number = _skip(text, decoder.raw_decode(text, place)[1]), number + 1
+        else:
+            break
+        position = place
+    return text.count("\n", 0, _skip(text, position)) + 1
+
+
+def _skip(text: str, place: int) -> int:
+    """The position of the next JSON token that is no separator."""
+    found = re.compile(r"[^\s,:]").search(text, place)
+    return found.start() if found else place
+
+
 def without_top_comments(text: str) -> str:
     """Blank lines stand for them, so that an error still has the right line."""
     top = re.match(r"(?:[ \t]*(?:(?:#|//).*)?\n)*", text)
@@ -105,15 +129,26 @@ def write_text(path: Path, text: str) -> None:
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file atomically: a reader, or a crash, sees the old content or the new and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(draft_name(path.name, os.getpid()))
     try:
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise naming(path, error) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def draft_name(name: str, process: int | str) -> str:
+    return f".{name}.{process}.tmp"
+
+
+def naming(path: Path, error: OSError) -> OSError:
+    """The error with the file that was being written. That of a full disk names none."""
+    return OSError(error.errno, error.strerror or str(error), str(path))
 
 
 def write_json(path: Path, content: object, indent: int = 2) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kexp.core import layout
 from kexp.core.errors import InputError
+from kexp.core.files import draft_name
 
 CONTENTS = (
     layout.JOURNAL,
@@ -36,7 +37,24 @@ def locked(folder: Path) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another kexp is running in {folder}. Wait for it, or choose another out=.") from None
+        _remove_drafts(folder)
         yield
+
+
+def _remove_drafts(folder: Path) -> None:
+    """A writer that was killed leaves the draft of the file that it was replacing."""
+    for name in (*CONTENTS, layout.MANIFEST, layout.SUITE, layout.SWEEP):
+        has_files = name in (layout.AUTOTUNE, layout.SERVERS) and not (folder / name).is_symlink()
+        for draft in (
+            *folder.glob(draft_name(name, "*")),
+            *((folder / name).rglob(draft_name("*", "*")) if has_files else ()),
+        ):
+            draft.unlink(missing_ok=True)
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether the path lies in the folder once every link is followed. A run folder may be a stranger's."""
+    return path.resolve().is_relative_to(folder.resolve())
 
 
 def set_aside(folder: Path, names: Collection[str] = CONTENTS) -> Path | None:

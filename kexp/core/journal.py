@@ -1,35 +1,42 @@
 """The journal: an append-only file with one trial a line. Everything else in a run folder is derived from it."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from kexp.core.errors import InputError
-from kexp.core.files import check_format
-from kexp.core.point import Point, point
+from kexp.core.files import check_format, naming
+from kexp.core.point import Config, Point, point
 from kexp.core.trial import Gain, Phase, Status, TimeLimit, Timer, Trial, Verdict
 
 FORMAT = 1
 STATUSES, PHASES = {str(one): one for one in Status}, {str(one): one for one in Phase}  # five times as fast as a call
 
+CheckConfig = Callable[[Config], None]
+"""It raises ValueError for a config that cannot be one of the run's."""
+
 
 class Journal:
     """Holds every trial of a run, and writes each new one through before `append` returns."""
 
-    def __init__(self, path: Path, timer: Timer) -> None:
-        self.trials, whole_bytes = _read(path)
-        self._timer = timer
+    def __init__(self, path: Path, timer: Timer, check_config: CheckConfig = lambda _: None) -> None:
+        self.trials, whole_bytes = _read(path, check_config)
+        self._path, self._timer = path, timer
         self._file = path.open("a+b", buffering=0)
         self._mend(whole_bytes)
 
     def append(self, trials: Iterable[Trial]) -> None:
         trials = list(trials)
         data = memoryview("".join(json.dumps(_encode(trial, self._timer)) + "\n" for trial in trials).encode())
-        while data:
-            data = data[self._file.write(data) :]
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise naming(self._path, error) from None
         self.trials += trials
 
     def __enter__(self) -> Self:
@@ -37,7 +44,10 @@ class Journal:
 
     def __exit__(self, *_: object) -> None:
         with self._file:
-            os.fsync(self._file.fileno())
+            try:
+                os.fsync(self._file.fileno())
+            except OSError as error:
+                raise naming(self._path, error) from None
 
     def _mend(self, whole_bytes: int) -> None:
         """Drop a torn last line, and end a whole one, so that the next trial starts a line."""
@@ -46,33 +56,58 @@ class Journal:
             self._file.write(b"\n")
 
 
-def read_journal(path: Path) -> list[Trial]:
-    return _read(path)[0]
+def read_journal(path: Path, check_config: CheckConfig = lambda _: None) -> list[Trial]:
+    return _read(path, check_config)[0]
 
 
-def _read(path: Path) -> tuple[list[Trial], int]:
+def _read(path: Path, check_config: CheckConfig) -> tuple[list[Trial], int]:
     """The trials, and the length of the file without its torn last line."""
     trials: list[Trial] = []
     whole_bytes = 0
     if not path.exists():
         return trials, whole_bytes
-    known: dict[object, Point] = {}
+    cases, configs = _Points(_check_case), _Points(check_config)
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            record = None
             try:
                 if line.strip():
                     record = json.loads(line)
-                    check_format(record["format"], FORMAT, path)
-                    trials.append(_decode(record, known))
+                    if record["format"] != FORMAT:
+                        check_format(record["format"], FORMAT, f"{path}, line {number}")
+                    trials.append(_decode(record, cases, configs))
             except InputError:
                 raise
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                if file.read().strip():
-                    advice = "Delete that line, or start anew with fresh=true."
-                    raise InputError(f"{path}, line {number} is not a trial ({error!r}). {advice}") from None
-                break
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                if record is None and not file.read().strip():  # only a write that was cut short leaves no JSON
+                    break
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+                advice = "Mend or delete that line, or start anew with fresh=true."
+                raise InputError(f"{path}, line {number} is not a trial: {cause}. {advice}") from None
             whole_bytes += len(line)
     return trials, whole_bytes
+
+
+class _Points:
+    """A config recurs once a case, and a case once a config, so each is built and checked once."""
+
+    def __init__(self, check: CheckConfig) -> None:
+        self._check = check
+        self._known: dict[str, Point] = {}
+
+    def get(self, record: dict[str, Any], key: str) -> Point:
+        if not isinstance(values := record[key], dict):
+            raise ValueError(f"{key} must be an object; got {values!r}")
+        if (text := repr(values)) not in self._known:
+            self._check(point(values))
+            self._known[text] = point(values)
+        return self._known[text]
+
+
+def _check_case(case: Point) -> None:
+    for axis, value in case.items():
+        if isinstance(value, dict):
+            raise ValueError(f"the case's {axis} cannot be an object")
 
 
 def _encode(trial: Trial, timer: Timer) -> dict[str, Any]:
@@ -105,22 +140,46 @@ def _encode_verdict(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _decode(record: dict[str, Any], known: dict[object, Point]) -> Trial:
-    verdict = record.get("verdict")
+def _decode(record: dict[str, Any], cases: _Points, configs: _Points) -> Trial:
+    status, phase = _member(record, "status", STATUSES), _member(record, "phase", PHASES)
+    time_us, error, verdict = record.get("time_us"), record.get("error"), record.get("verdict")
+    if not isinstance(error, str | None):
+        raise ValueError(f"error must be text; got {error!r}")
     return Trial(
-        _shared(record["case"], known),
-        _shared(record["config"], known),
-        STATUSES[record["status"]],
-        record.get("time_us"),
-        record.get("error"),
-        PHASES[record["phase"]],
-        tuple(record.get("samples_us", ())),
-        record.get("baseline_us"),
+        cases.get(record, "case"),
+        configs.get(record, "config"),
+        status,
+        _positive(record["time_us"], "time_us") if status is Status.OK else time_us,
+        error,
+        phase,
+        tuple(_positive(sample, "each of samples_us") for sample in record["samples_us"])
+        if "samples_us" in record
+        else (),
+        _positive(record["baseline_us"], "baseline_us") if "baseline_us" in record else None,
         verdict and _decode_verdict(verdict),
-        point(record["metrics"]) if "metrics" in record else None,
-        tuple(record.get("unmet", ())),
-        _decode_time_limit(record) if record["status"] == Status.TIMEOUT else None,
+        _decode_metrics(record["metrics"]) if "metrics" in record else None,
+        tuple(map(str, record.get("unmet", ()))),
+        _decode_time_limit(record) if status is Status.TIMEOUT else None,
     )
+
+
+def _member(record: dict[str, Any], key: str, members: dict[str, Any]) -> Any:
+    if (member := members.get(record[key])) is None:
+        raise ValueError(f"{key} must be one of {', '.join(members)}; got {record[key]!r}")
+    return member
+
+
+def _positive(value: Any, name: str) -> float:
+    if type(value) not in (float, int) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a number above 0; got {value!r}")
+    return float(value)
+
+
+def _decode_metrics(metrics: dict[str, Any]) -> Point:
+    for name, value in metrics.items():
+        if type(value) not in (float, int):
+            raise ValueError(f"the metric {name} must be a number; got {value!r}")
+    return point(metrics)
 
 
 def _decode_time_limit(record: dict[str, Any]) -> TimeLimit | None:
@@ -131,21 +190,11 @@ def _decode_time_limit(record: dict[str, Any]) -> TimeLimit | None:
     return TimeLimit(found[1], float(found[2])) if found else None
 
 
-def _shared(values: dict[str, Any], known: dict[object, Point]) -> Point:
-    """A config recurs once a case, and a case once a config, so each is built once."""
-    try:
-        return known[tuple(values.items())]
-    except KeyError:
-        return known.setdefault(tuple(values.items()), point(values))
-    except TypeError:  # it holds a list
-        return point(values)
-
-
 def _decode_verdict(record: dict[str, Any]) -> Verdict:
     incumbent, gain = record["incumbent"], record["gain"]
     return Verdict(
         tuple(map(point, record["rivals"])),
         None if incumbent is None else point(incumbent),
-        record["incumbent_us"],
-        gain and Gain(**gain),
+        None if record["incumbent_us"] is None else _positive(record["incumbent_us"], "incumbent_us"),
+        gain and Gain(_positive(gain["ratio"], "the gain"), float(gain["low"]), float(gain["high"])),
     )

@@ -13,6 +13,7 @@ AUTOTUNE = "autotune"
 FOLLOW_UPS = ("down",)  # each is the run folder of a job that a table family runs after the main one
 INPUTS = "kexp_inputs"  # copies of the user's files, with which the experiment runs on another machine
 SUITE = "suite.json"
+SWEEP = "sweep.json"
 SERVERS = "servers"  # a folder for each config, with its log and its report
 REPORT = "report.json"
 LOG = "worker.log"

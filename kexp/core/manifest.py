@@ -1,15 +1,53 @@
 """run.json: what a journal's trials were trials of. With the journal, it is all that a table is derived from."""
 
+import re
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError
-from kexp.core.files import check_format, read_json, write_json
-from kexp.core.point import Case, Config, Point, freeze
+from kexp.core.fields import check_record, resembles_number
+from kexp.core.files import check_format, json_line, read_json, write_json
+from kexp.core.point import Case, Config, Point, freeze, is_number
 from kexp.core.trial import Timer
 
 FORMAT = 1
+NUMBER = int | float | None
+KINDS = {
+    "id": str,
+    "created": str,
+    "timer": str,
+    "selector": str | None,
+    "command": str | None,
+    **dict.fromkeys(("identity", "provenance", "axes", "context"), dict),
+    **dict.fromkeys(("knobs", "constraints", "rows", "disturbances"), tuple),
+    "default": dict | None,
+    "gaps": dict | None,
+    "finished": bool,
+    "wall_s": NUMBER,
+}
+OPTIONAL = ("selector", "command", "disturbances", "gaps", "finished", "wall_s")
+PROVENANCE_KINDS = {
+    "kernel": str | None,
+    "model": str | None,
+    "device": str | None,
+    "triton": str | None,
+    "strategy": str,
+    "sharding": dict,
+    "shapes": dict,
+    "settings": dict,
+    "serves": tuple,
+}
+ROW_KINDS = {
+    "case": dict,
+    "key": dict,
+    "incumbent": dict | None,
+    "retimed": dict | None,
+    "floor_us": NUMBER,
+    "moved_bytes": NUMBER,
+    "added": bool,
+}
 
 
 class Row(NamedTuple):
@@ -63,17 +101,60 @@ class Manifest:
 
     def write(self, path: Path) -> None:
         nested = {"rows": [row._asdict() for row in self.rows], "gaps": self.gaps and self.gaps._asdict()}
-        write_json(path, {"format": FORMAT, **vars(self), **nested})
+        write_json(
+            path, {"format": FORMAT, **{field.name: getattr(self, field.name) for field in fields(self)}, **nested}
+        )
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         content: dict[str, Any] = freeze(read_json(path))
         check_format(content.get("format"), FORMAT, path)
         try:
+            check_record(content, KINDS, optional=OPTIONAL)
+            check_record(content["identity"], {"settings": dict, "space": dict}, "identity.")
+            check_record(
+                content["provenance"], PROVENANCE_KINDS, "provenance.", optional=("device", "triton", "serves")
+            )
+            for number, row in enumerate(content["rows"]):
+                check_record(row, ROW_KINDS, f"rows[{number}].", optional=tuple(Row._field_defaults))
+                check_record(row["key"], dict.fromkeys(content["axes"], object), f"rows[{number}].key.")
+            if not content["rows"] or not re.fullmatch(r"[\w-]+", content["id"]):
+                raise InputError("it must have an id of letters and digits, and at least one row", key="id")
             values = {field.name: content[field.name] for field in fields(cls) if field.name in content}
             values["timer"] = Timer(values["timer"])
             values["rows"] = tuple(Row(**row) for row in values["rows"])
-            values["gaps"] = values["gaps"] and Gaps(**values["gaps"])
-            return cls(**values)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error!r}). Start anew with fresh=true.") from None
+            values["gaps"] = values.get("gaps") and Gaps(**values["gaps"])
+            manifest = cls(**values)
+            for number, row in enumerate(manifest.rows):
+                manifest._check_values(row.incumbent or Point(), f"rows[{number}].incumbent.")
+            return manifest
+        except (TypeError, ValueError) as error:
+            line = json_line(path, error.key) if isinstance(error, InputError) and error.key else 1
+            raise InputError(f"{path}, line {line}: {error}. Mend it, or start anew with fresh=true.") from None
+
+    def check_config(self, config: Config) -> None:
+        """Raise ValueError unless this could be a config of the run. An incumbent may lie outside the space."""
+        if self.identity["space"].get("points") is None and self.selector is None:
+            for knob in set(self.knobs).symmetric_difference(config):
+                raise ValueError(f"the config lacks {knob}" if knob in self.knobs else f"{knob} is not a knob")
+        try:
+            self._check_values(config, "")
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    def _check_values(self, config: Config, prefix: str) -> None:
+        for knob, value in config.items():
+            is_damaged = isinstance(value, str) and (not value.strip() or resembles_number(value))
+            if is_damaged and knob in self._numeric_knobs:
+                raise InputError(f"{prefix}{knob} must be a number; got {value!r}", key=prefix + knob)
+
+    @cached_property
+    def _numeric_knobs(self) -> set[str]:
+        """The knobs whose values in the space are all numbers. Where it is a listing, the incumbents stand for it."""
+        space, values = self.identity["space"], dict[str, list[Any]]()
+        if space.get("points") is not None:
+            return {knob for row in self.rows for knob, value in (row.incumbent or {}).items() if is_number(value)}
+        for grid in space.get("knobs") or ():
+            for knob, given in dict(grid).items():
+                values.setdefault(knob, []).extend([0] if isinstance(given, str) else given)  # text is a range
+        return {knob for knob, given in values.items() if all(map(is_number, given))}

@@ -22,10 +22,12 @@ def is_file(source: str) -> bool:
 def load_source(source: str, name: str) -> ModuleType:
     """Import a module, or run a file as the module `name`. A file may import its neighbours."""
     if not is_file(source):
+        if importlib.util.find_spec(source.partition(".")[0]) is None:  # the user has named a module that lies here
+            sys.path.append(str(Path.cwd()))
         return importlib.import_module(source)
     path = Path(source).absolute()
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    # These come last, so that no file in them stands in for an installed module.
+    sys.path += [str(folder) for folder in dict.fromkeys([path.parent, Path.cwd()]) if str(folder) not in sys.path]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -1,13 +1,26 @@
 """Named values that can be a dictionary key: a case, or a config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 
 class Point(dict[str, Any]):
-    """A read-only, hashable dict. It equals the plain dict with the same items, and goes into JSON and `**` as one."""
+    """A read-only, hashable dict. It equals the plain dict with the same items, and goes into JSON and `**` as one.
+
+    Between two points, a flag differs from a number, although in Python `False == 0`.
+    """
 
     __slots__ = ("_hash",)
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        if (is_equal := dict.__eq__(self, other)) is not True or not isinstance(other, Point):
+            return is_equal
+        return all((type(value) is bool) == (type(other[name]) is bool) for name, value in self.items())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:  # type: ignore[override]
         try:
@@ -61,6 +74,23 @@ def nest(values: Mapping[str, Any]) -> Point:
             place = place.setdefault(group, {})
         place[last] = value
     return point(nested)
+
+
+def typed(value: Any) -> tuple[bool, Any]:
+    """A dictionary key under which 0 and false stay apart."""
+    return type(value) is bool, value
+
+
+def distinct(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(value for _, value in dict.fromkeys(map(typed, values)))
+
+
+def own_spelling(value: Any, known: Sequence[Any]) -> Any:
+    """A 1 where only true is known stands for true, and the reverse."""
+    if type(value) not in (bool, int) or value not in (0, 1):
+        return value
+    twins = [int(value)] if isinstance(known, range) else [one for one in known if one == value]
+    return value if not twins or typed(value) in map(typed, twins) else twins[0]
 
 
 def is_number(value: object) -> bool:

@@ -22,11 +22,11 @@ class HelperProcess:
     def __init__(self, module: str, environment: dict[str, str]) -> None:
         self.connection, far_end = Pipe()
         entry = f"enter({module!r}, {far_end.fileno()}, {os.getpid()})"
-        code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import enter; {entry}"
+        code = f"import sys; sys.path[:] = {_import_path()!r}; from {__name__} import enter; {entry}"
         with far_end:
             # Its own session keeps Ctrl-C from it: this process decides when it ends.
             self._process = subprocess.Popen(
-                [sys.executable, "-c", code],
+                [sys.executable, "-P", "-c", code],
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[far_end.fileno()],
@@ -57,6 +57,13 @@ class HelperProcess:
         self._process.kill()
         self._process.wait()
         self.connection.close()
+
+
+def _import_path() -> list[str]:
+    """This process's, without the working directory that an interactive caller has on it."""
+    asked_for = [str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    is_wanted = any(entry and Path(entry).resolve() == Path.cwd() for entry in asked_for)
+    return [entry for entry in sys.path if is_wanted or Path(entry).resolve() != Path.cwd()]
 
 
 def enter(module: str, descriptor: int, parent: int) -> None:

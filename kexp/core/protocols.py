@@ -75,3 +75,6 @@ class Bench(Protocol):
 
         None at all means that there is no time left for it.
         """
+
+    def confirm(self, case: Case, config: Config) -> Trial | None:
+        """Give a winner any further checks, and return its trial if it fails one."""

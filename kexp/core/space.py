@@ -11,7 +11,7 @@ from typing import Any
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, suggest
-from kexp.core.point import Config, Point
+from kexp.core.point import Config, Point, distinct, own_spelling
 
 Grid = Mapping[str, Sequence[Any]]
 """Every combination of these knobs' values."""
@@ -42,11 +42,11 @@ class Space:
         grids = self.grids if self.points is None else [{k: [v] for k, v in config.items()} for config in self.points]
         if len(grids) == 1:
             return grids[0]
-        knobs: dict[str, dict[Any, None]] = {}
+        knobs: dict[str, list[Any]] = {}
         for grid in grids:
             for name, values in grid.items():
-                knobs.setdefault(name, {}).update(dict.fromkeys(values))
-        return {name: tuple(values) for name, values in knobs.items()}
+                knobs.setdefault(name, []).extend(values)
+        return {name: distinct(values) for name, values in knobs.items()}
 
     @cached_property
     def size(self) -> int:
@@ -80,7 +80,13 @@ class Space:
 
     def narrow(self, config: Mapping[str, Any]) -> Config:
         """The config with only this space's knobs, in order. An engine's entry may hold more, such as SPLIT_K."""
-        return Point({name: config[name] for name in self.grid_of(config) if name in config})
+        return Point(
+            {
+                name: own_spelling(config[name], values)
+                for name, values in self.grid_of(config).items()
+                if name in config
+            }
+        )
 
     def is_whole(self, config: Config) -> bool:
         """Whether it sets every knob. Its values may lie outside the space: a default need not be worth a search."""

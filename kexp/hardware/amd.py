@@ -18,7 +18,7 @@ def amd_cards() -> list[dict[str, Any]]:
     if not DRIVER.exists():
         return []
     try:
-        answer = subprocess.run([sys.executable, "-m", __name__], capture_output=True, check=True, timeout=PATIENCE_S)
+        answer = subprocess.run([sys.executable, "-P", __file__], capture_output=True, check=True, timeout=PATIENCE_S)
         return list(json.loads(answer.stdout.splitlines()[-1]))
     except (subprocess.SubprocessError, ValueError, IndexError):
         return []

@@ -103,7 +103,7 @@ def _measure(job: Job, folder: Path, started: float, deadline: float) -> tuple[R
             plan = Plan(experiment, bench, job.tables)
             manifest = adopt(folder, new_manifest(plan, bench), job, is_benchmark=plan.problem.space.size == 1)
             save_experiment(folder, job, bench.description.files)
-            with Journal(folder / layout.JOURNAL, bench.timer) as journal:
+            with Journal(folder / layout.JOURNAL, bench.timer, manifest.check_config) as journal:
                 run = Run(folder, manifest, journal.trials)
                 _mention_old_failures(run)
                 strategy = make_strategy(plan.problem.for_strategies, experiment.seed)

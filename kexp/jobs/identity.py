@@ -25,7 +25,7 @@ from kexp.tables.table import Rule
 
 def new_manifest(plan: Plan, bench: Bench) -> Manifest:
     experiment, space = plan.experiment, plan.problem.space
-    kernel = experiment.kernel
+    kernel, method = experiment.kernel, experiment.method
     measured: dict[str, object] = {
         **bench.description.provenance,
         "shapes": experiment.shapes,
@@ -47,7 +47,11 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
         "target": kernel and kernel.target,
         "draws": kernel and kernel.draws,
         **({**kernel.given, **kernel.file_hashes} if kernel else {}),
-        "check": [experiment.method.rtol, experiment.method.atol],
+        "check": [
+            method.rtol,
+            method.atol,
+            *([method.compare, method.stress] if method.compare or method.stress else []),
+        ],
     }
     labels = {"kernel": kernel and kernel.name, "model": experiment.model, "sharding": experiment.sharding}
     return Manifest(

@@ -1,5 +1,6 @@
 """experiment.yaml, with copies of the user's files that it names, so that a run folder can be run on any machine."""
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -14,9 +15,19 @@ from kexp.jobs.job import Job
 MAX_COPY_BYTES = 64 * 2**20  # each job of a sweep has its own copy
 
 
+class _Dumper(yaml.SafeDumper):
+    """It also quotes the text that kexp's YAML, unlike YAML 1.1, would read as something else."""
+
+
+_Dumper.add_implicit_resolver("!not_text", re.compile(r"(None|[-+]?[\d.]+([eE][-+]?\d+)?)\Z"), list("N-+.0123456789"))
+
+
 def save_experiment(folder: Path, job: Job, kernel_files: Mapping[str, bytes]) -> None:
     """`kernel_files` are the kernel's Python files as the worker loaded them, its own first."""
     saved, inputs = deepcopy(dict(job.composed)), folder / layout.INPUTS
+    # kexp makes no link here, and must neither write nor delete through one.
+    for link in [inputs] if inputs.is_symlink() else list(filter(Path.is_symlink, inputs.rglob("*"))):
+        link.unlink()
     written = set()
     for number, (name, data) in enumerate(kernel_files.items()):
         written.add(copy := inputs / "kernel" / name)
@@ -33,7 +44,8 @@ def save_experiment(folder: Path, job: Job, kernel_files: Mapping[str, bytes]) -
         stale.unlink()
     heading = "".join(f"# {line}\n" for line in (job.command or "").splitlines() if line.isprintable())
     write_text(
-        folder / layout.EXPERIMENT, heading + yaml.safe_dump(as_literal(saved), sort_keys=False, allow_unicode=True)
+        folder / layout.EXPERIMENT,
+        heading + yaml.dump(as_literal(saved), Dumper=_Dumper, sort_keys=False, allow_unicode=True),
     )
 
 

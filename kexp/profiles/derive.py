@@ -67,7 +67,7 @@ def _weight_bytes(model: Model, size: Size) -> float:
 
 
 def _cache_bytes_a_token(model: Model, size: Size) -> int:
-    """The bytes that a token takes in one rank's KV cache. A latent cache is whole on every rank, and a KV head is never cut."""
+    """A token's bytes in one rank's KV cache. A latent cache is whole on every rank, and a KV head is never cut."""
     if model.mla:
         values = model.mla.kv_lora_rank + model.mla.qk_rope_head_dim
     else:

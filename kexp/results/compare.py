@@ -54,7 +54,7 @@ class Line:
     @property
     def verdict(self) -> str:
         if self.ratio:
-            return str(noise.judge(self.ratio, self.bounds, self.threshold))
+            return str(noise.judge(self.ratio, self.bounds, self.threshold, self.on_cpu))
         if isinstance(self.after, str):
             return self.after
         return "new" if self.before == MISSING else "fixed"

@@ -12,6 +12,7 @@ from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -46,8 +47,9 @@ def drawing(run: Run, trials: pd.DataFrame) -> Iterator[Iterator[tuple[str, byte
 
 def _png(name: str, subject: bytes) -> bytes:
     buffer = io.BytesIO()
-    if figure := PLOTS[name](*pickle.loads(subject)):
-        figure.savefig(buffer, format="png", dpi=110)
+    with rc_context({"text.parse_math": False}):  # a label between two dollar signs is the user's text
+        if figure := PLOTS[name](*pickle.loads(subject)):
+            figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()
 
 

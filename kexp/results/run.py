@@ -13,7 +13,7 @@ from kexp.core.journal import read_journal
 from kexp.core.manifest import Manifest, Row
 from kexp.core.point import Config, Point, nest
 from kexp.core.standings import Standing, Standings
-from kexp.core.trial import Gain, Timer, Trial
+from kexp.core.trial import Gain, Phase, Timer, Trial
 from kexp.tables import native
 from kexp.tables.table import Entry, Rule, Table
 
@@ -69,7 +69,8 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        return cls(folder, Manifest.read(folder / layout.MANIFEST), read_journal(folder / layout.JOURNAL))
+        manifest = Manifest.read(folder / layout.MANIFEST)
+        return cls(folder, manifest, read_journal(folder / layout.JOURNAL, manifest.check_config))
 
     @cached_property
     def name(self) -> str:
@@ -126,6 +127,11 @@ class Run:
         gains = [result.gain.ratio for result in self.results if result.gain and not result.row.added]
         return geometric_mean(gains) if gains else None
 
+    def outcome_of(self, searched: Trial) -> Trial:
+        """A search trial, or else the trial in which its config failed later on the same case."""
+        raced = self.standings[searched.case].raced.get(searched.config)
+        return raced if raced and not raced.ok else searched
+
     def values_of(self, config: Config) -> str:
         """`16/64/128`, in the order of the knobs."""
         return "/".join(str(config.get(knob, "-")) for knob in self.manifest.knobs)
@@ -154,9 +160,11 @@ class Run:
         return native.encode(table)
 
     def _failures(self) -> dict[Point, list[Config]]:
-        """For each case, the table's configs that failed on it."""
-        configs = dict.fromkeys(self.entries.values())
-        failed = {row.key: list(filter(self.standings[row.case].has_failed, configs)) for row in self.manifest.rows}
+        """For each case, and each size that was timed between the keys, the table's configs that failed on it."""
+        configs, keys = dict.fromkeys(self.entries.values()), {row.case: row.key for row in self.manifest.rows}
+        probed = (trial.case for trial in self.trials if trial.phase is not Phase.SEARCH and not trial.ok)
+        keys |= {case: case for case in probed if case not in keys and case.keys() == self.manifest.axes.keys()}
+        failed = {key: list(filter(self.standings[case].has_failed, configs)) for case, key in keys.items()}
         return {key: list(map(nest, configs)) for key, configs in failed.items() if configs}
 
     def _never_failed(self, config: Config | None) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kexp.core import layout
 from kexp.core.files import read_json
+from kexp.core.folder import is_inside
 from kexp.core.point import Config, format_pairs
 from kexp.core.serving import config_id
 from kexp.core.trial import Trial
@@ -31,7 +32,7 @@ def serving_blocks(run: Run) -> Iterator[str]:
 
 def command_of(run: Run, config: Config) -> str | None:
     path = run.folder / layout.SERVERS / config_id(config) / layout.REPORT
-    return str(read_json(path)["command"]) if path.exists() else None
+    return read_json(path).get("command") if path.exists() and is_inside(path, run.folder) else None
 
 
 def latest_trials(run: Run) -> list[Trial]:

@@ -9,11 +9,12 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from kexp.core.cells import ABSENT, csv_cell, unexplained_gap
 from kexp.core.manifest import Row
 from kexp.core.point import Point, without_none
 from kexp.core.trial import Timer, Trial
 from kexp.results.run import Result, Run
-from kexp.results.tabular import csv_cell, csv_text
+from kexp.results.tabular import csv_text
 
 FOR_PEOPLE = ("status", "time_us", "baseline", "baseline_us", "speedup", "winner", "incumbent", "timer", "error")
 
@@ -27,10 +28,12 @@ class Sheet(NamedTuple):
 class _Columns:
     """One column for each name that any of these points has."""
 
-    def __init__(self, prefix: str, points: Iterable[Point | None], cell: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, prefix: str, points: Iterable[Point | None], cell: Callable[[Any], Any], absent: str | None = None
+    ) -> None:
         names = dict.fromkeys(name for point in dict.fromkeys(points) for name in point or ())
         self.titles = [f"{prefix}.{name}" for name in names]
-        self.cells = cache(lambda point: [cell(point[name]) if point and name in point else None for name in names])
+        self.cells = cache(lambda point: [cell(point[name]) if point and name in point else absent for name in names])
 
 
 def recording_csv(run: Run) -> str:
@@ -39,8 +42,7 @@ def recording_csv(run: Run) -> str:
     label = [run.manifest.timer] * (run.manifest.timer is Timer.INTERPRETER)
 
     def row(trial: Trial) -> list[Any]:
-        raced = run.standings[trial.case].raced.get(trial.config)
-        trial = raced if raced and not raced.ok else trial
+        trial = run.outcome_of(trial)
         outcome = [trial.status, trial.time_us, int(trial.config == incumbents.get(trial.case)), *label]
         return cases.cells(trial.case) + configs.cells(trial.config) + outcome + metrics.cells(trial.metrics)
 
@@ -56,7 +58,7 @@ def results_sheet(
     runs: Sequence[Run], name_runs: bool = False, cell: Callable[[Any], Any] = lambda value: value
 ) -> Sheet:
     """Every config on every case: the winner, then the others by time."""
-    cases, configs, metrics = _point_columns([trial for run in runs for trial in run.trials], cell)
+    cases, configs, metrics = _point_columns([trial for run in runs for trial in run.trials], cell, len(runs) == 1)
     own = [Point(without_none(run.provenance["settings"])) for run in runs]
     serves = any(run.manifest.timer is Timer.SERVING for run in runs)
     settings = _Columns("workload" if serves else "kernel", own, cell)
@@ -88,8 +90,11 @@ def _outcomes(
         yield trial, [str(trial.status), time_us, *against, *roles, timer, error and cell(error)]
 
 
-def _point_columns(trials: Sequence[Trial], cell: Callable[[Any], Any]) -> tuple[_Columns, _Columns, _Columns]:
-    cases, configs, metrics = (
-        _Columns(part, map(attrgetter(part), trials), cell) for part in ("case", "config", "metrics")
-    )
-    return cases, configs, metrics
+def _point_columns(
+    trials: Sequence[Trial], cell: Callable[[Any], Any], is_one_run: bool = True
+) -> tuple[_Columns, _Columns, _Columns]:
+    cases, metrics = (_Columns(part, map(attrgetter(part), trials), cell) for part in ("case", "metrics"))
+    configs = [trial.config for trial in trials]
+    # A replay would take an empty cell that no branch explains for a damaged one.
+    absent = ABSENT if cell is csv_cell and is_one_run and unexplained_gap(configs) else None
+    return cases, _Columns("config", configs, cell, absent), metrics

@@ -48,6 +48,8 @@ class Suite:
         check_format(content.get("format"), FORMAT, path)
         if not isinstance(content.get("jobs"), dict) or "id" not in content:
             raise InputError(f"{path} is damaged. Delete it, and run the suite again.")
+        if strange := [name for name in content["jobs"] if Path(name).name != name or name == ".."]:
+            raise InputError(f"{path} names the job '{strange[0]}', which is not a folder inside the suite")
         return cls(folder, content["id"], content["jobs"], bool(content.get("has_failed_job")))
 
     def write(self) -> None:

@@ -105,11 +105,14 @@ def _findings(run: Run) -> Iterator[str]:
         worst = "a config that fails" if gaps.worst_loss is None else f"{gaps.worst_loss:.1%}"
         where = f"the worst loss left is {worst}, at {escape(format_pairs(gaps.worst_case))}"
         yield f"- Between the keys: {gaps.probed} sizes timed and {added} keys added (+); {where}."
-    statuses = Counter(trial.status for trial in run.searched)
+    statuses = Counter(run.outcome_of(trial).status for trial in run.searched)
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status]) or "none"
     took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
     yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
     yield from _failures(run)
+    if refused := sum(_is_wrong(run, row) for row in run.manifest.rows):
+        advice = "If you trust it, the tolerance or reference() may be at fault: see check.rtol and check.compare."
+        yield f"- **The incumbent itself fails the check** on {refused} of {len(run.manifest.rows)} cases. {advice}"
     if lead := max(map(_unconfirmed_lead, run.results), default=0.0):
         advice = "More timing.rounds, with fresh=true, may settle it."
         yield f"- An incumbent was kept against a rival that looked {lead:.2f}x as fast, within the noise. {advice}"
@@ -131,6 +134,12 @@ def _unconfirmed_lead(result: Result) -> float:
     times = [trial.time for config, trial in result.standing.raced.items() if config in rivals and trial.is_valid]
     lead = result.winner.time / min(times, default=result.winner.time)
     return lead if lead > NOTABLE_LEAD else 0.0
+
+
+def _is_wrong(run: Run, row: Row) -> bool:
+    """Whether the case's incumbent was refused by this run's own check."""
+    trial = None if row.incumbent is None else run.standings[row.case].latest.get(row.incumbent)
+    return trial is not None and trial.status is Status.WRONG and run.manifest.timer is not Timer.REPLAY
 
 
 def _if_untried(run: Run, row: Row) -> str:

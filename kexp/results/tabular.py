@@ -2,11 +2,10 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from kexp.core.fields import unquote
+from kexp.core.cells import csv_cell
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -23,7 +22,7 @@ def escape(text: str) -> str:
 
 
 def as_csv(records: Sequence[Mapping[str, object]], columns: Sequence[str]) -> str:
-    rows = ([csv_cell(record[name]) if name in record else None for name in columns] for record in records)
+    rows = ([csv_cell(record[name]) if record.get(name, "") != "" else None for name in columns] for record in records)
     return csv_text(columns, rows)
 
 
@@ -33,17 +32,3 @@ def csv_text(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     writer.writerow(columns)
     writer.writerows(rows)
     return buffer.getvalue()
-
-
-def csv_cell(value: object) -> str:
-    if value is None or isinstance(value, tuple):
-        return json.dumps(value)
-    # A spreadsheet would run a formula, and a replay would read a list, a number or a flag.
-    is_text = isinstance(value, str) and value
-    if is_text and (str(value)[0] in "=+-@\t['" or unquote(value) != value or _is_word(str(value))):
-        return f"'{value}"
-    return str(value)
-
-
-def _is_word(text: str) -> bool:
-    return text.lower() in ("true", "false", "none", "null")

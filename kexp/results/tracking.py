@@ -22,6 +22,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from kexp.core import layout
+from kexp.core.errors import InputError
+from kexp.core.folder import is_inside
 from kexp.core.point import format_pairs
 from kexp.core.trial import Timer
 from kexp.results import plots
@@ -72,6 +74,7 @@ class Records:
     def log(self, folder: Path) -> bool:
         if (folder / layout.SUITE).exists():
             return self._log_suite(Suite.read(folder))
+        _refuse_links(folder, folder)
         run = Run.read(folder)
         # Stores hold this hash, so it must not change when a row gains a field.
         rows = [[row.case, row.key, row.incumbent, row.floor_us, row.added] for row in run.manifest.rows]
@@ -94,6 +97,8 @@ class Records:
 
     def _log_suite(self, suite: Suite) -> bool:
         """A run with the suite's table, and a child for each of its rows."""
+        for name in ("", *suite.jobs):
+            _refuse_links(suite.folder / name, suite.folder)
         runs = suite.runs()
         rows = records(runs)
         with self._lock():
@@ -106,8 +111,7 @@ class Records:
             note = {"mlflow.note.content": summarise_suite(suite, runs)[:MAX_NOTE]}
             parent = self._create_run(f"{suite.folder.name} suite ({where})", {RUN_TAG: suite.id, **TABLE_TAG, **note})
             self._client.log_text(parent, pd.DataFrame(rows).to_json(orient="split", index=False), TRIALS)
-            for name in (layout.SUMMARY, layout.RESULTS):
-                self._client.log_artifact(parent, str(suite.folder / name))
+            self._log_files(parent, suite.folder)
             for row in (row for row in rows if row.get("sample", 1) == 1):
                 child = self._create_run(f"{row['source']} {row['parameters']}", {PARENT_TAG: parent})
                 texts = {key: value for key, value in row.items() if isinstance(value, str)}
@@ -153,9 +157,12 @@ class Records:
         logged = self._client.get_run(parent).data.params
         self._log_batch(parent, totals, {name: v for name, v in params.items() if _key(name) not in logged}, tags)
         self._client.log_dict(parent, run.table_json(), layout.TABLE)
-        for name in (layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS):
-            if (run.folder / name).exists():
-                self._client.log_artifact(parent, str(run.folder / name))
+        self._log_files(parent, run.folder)
+
+    def _log_files(self, run_id: str, folder: Path) -> None:
+        for path in (folder / name for name in (layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS)):
+            if path.is_file() and is_inside(path, folder):
+                self._client.log_artifact(run_id, str(path))
 
     def _log_cases(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
         for outdated in self._tagged(PARENT_TAG, parent):  # their params are winners, which may have changed
@@ -196,6 +203,12 @@ class Records:
 
 
 _records = cache(Records)
+
+
+def _refuse_links(folder: Path, root: Path) -> None:
+    for path in (folder / name for name in (layout.MANIFEST, layout.JOURNAL, layout.SUITE)):
+        if not is_inside(path, root):
+            raise InputError(f"{path} is a link that leads out of {root}")
 
 
 def _create(file: Path) -> None:

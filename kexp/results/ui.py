@@ -28,7 +28,8 @@ def runs_page(server: str, experiment_id: str) -> str:
 def serving(store: Store, port: int | None) -> Iterator[tuple[str, Connection]]:
     """The server's address, once it answers, and a connection that becomes readable if it ends."""
     port = _free_port(port)
-    helper = HelperProcess(__name__, mlflow_environment())
+    # Without that variable, MLflow's processes would import from the working directory first.
+    helper = HelperProcess(__name__, mlflow_environment() | {"PYTHONSAFEPATH": "1"})
     try:
         helper.connection.send((store.uri, port))
         while not _answers(port):

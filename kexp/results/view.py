@@ -11,6 +11,7 @@ from kexp.core.folder import find_runs
 from kexp.core.trial import Timer
 from kexp.results import suite
 from kexp.results.retimed import stale_entries
+from kexp.results.roster import missing_jobs
 from kexp.results.run import Run
 from kexp.results.sheets import results_sheet
 from kexp.tables.table import Table
@@ -33,6 +34,7 @@ class Results:
     def open(cls, folder: Path) -> "Results":
         runs = list(map(Run.read, find_runs([folder])))
         has_failed_job = (folder / layout.SUITE).exists() and suite.Suite.read(folder).has_failed_job
+        has_failed_job |= any(job.has_failed for job in missing_jobs(folder).values())
         return cls(
             folder, runs, not has_failed_job and all(run.manifest.finished and has_succeeded(run) for run in runs)
         )
@@ -75,5 +77,5 @@ class Results:
 
 def has_succeeded(run: Run) -> bool:
     # That no server bears the highest loads is part of a serving run's answer.
-    is_solved = bool(run.results) if run.manifest.timer is Timer.SERVING else not run.unsolved
+    is_solved = bool(run.results) and (run.manifest.timer is Timer.SERVING or not run.unsolved)
     return is_solved and not any(stale_entries(run))

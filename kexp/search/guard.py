@@ -94,4 +94,9 @@ class GuardedStrategy:
         if not space.is_whole(config := space.narrow(given)):
             raise InputError(f"{where} must set every knob; it proposed only {format_pairs(given)}")
         # The space's own values take the place of equal ones, such as NumPy's, which JSON and Triton would refuse.
-        return Point({name: space.knobs[name][space.knobs[name].index(value)] for name, value in config.items()})
+        return Point(
+            {
+                name: value if type(value) in (bool, int) else space.knobs[name][space.knobs[name].index(value)]
+                for name, value in config.items()
+            }
+        )

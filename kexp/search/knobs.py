@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kexp.core.point import Config, Point, is_number
+from kexp.core.point import Config, Point, is_number, typed
 
 Floats = NDArray[np.float64]
 
@@ -30,7 +30,7 @@ class Knob:
         self.span = min(len(self._numbers) - 1, MAX_SPAN)
 
     def position(self, value: Any) -> float:
-        """A value's position from 0 to 1. It goes by rank, which suits powers of two and counts. Labels take the middle."""
+        """A value's position from 0 to 1 by rank, which suits powers of two and counts. Labels take the middle."""
         if not is_number(value) or len(self._numbers) < 2:
             return 0.5
         below, above = self._around(value)
@@ -38,7 +38,7 @@ class Knob:
 
     def level(self, value: Any) -> int:
         """A number that only equal values share."""
-        return self._levels.setdefault(value, len(self._levels))
+        return self._levels.setdefault(typed(value), len(self._levels))
 
     def steps(self, value: Any) -> list[Any]:
         """The values one step away: every other label, and the numbers on either side."""
@@ -49,7 +49,7 @@ class Knob:
             ranks += [below + 1 - stride, above - 1 + stride]
             stride *= STRIDE
         numbers = [self._numbers[rank] for rank in ranks if 0 <= rank < count]
-        return numbers + [label for label in self._labels if label != value]
+        return numbers + [label for label in self._labels if typed(label) != typed(value)]
 
     def _around(self, number: float) -> tuple[int, int]:
         """The ranks next below and next above a number, which need not be one of the knob's."""

@@ -89,9 +89,15 @@ class Races:
         if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
             return []
         trials = [replace(trial, phase=phase) for trial in self.bench.race(row.case, rivals, rounds, phase)]
-        is_whole = bool(trials) and trials[0].is_valid
-        self.record(finals.judge(trials, row.incumbent) if is_whole else trials)
-        return trials if is_whole else []
+        if not trials or not trials[0].is_valid:
+            self.record(trials)
+            return []
+        judged = finals.judge(trials, row.incumbent)
+        if phase is Phase.FINAL and (failure := self.bench.confirm(row.case, judged[-1].config)):
+            self.record([replace(failure, phase=phase)])
+            return []
+        self.record(judged)
+        return trials
 
     def _rounds(self, round_us: float, rivals: int) -> int:
         """One round cannot tell two rivals apart."""

@@ -8,6 +8,7 @@ from kexp.core.errors import KexpError
 from kexp.core.folder import CONTENTS, locked, runs_under, set_aside
 from kexp.jobs.job import Job
 from kexp.results.folder import write_suite, write_sweep
+from kexp.results.roster import NOT_STARTED, JobNote, record_jobs
 from kexp.results.run import Run
 from kexp.results.store import Store
 from kexp.results.suite import Suite
@@ -16,7 +17,7 @@ from kexp.sweeps.command import Finished
 from kexp.sweeps.launchers import launch
 from kexp.sweeps.task import Outcome, Task
 
-OWN_FILES = (layout.SUMMARY, layout.RESULTS)
+OWN_FILES = (layout.SUMMARY, layout.RESULTS, layout.SWEEP)
 
 
 class Sweep:
@@ -34,6 +35,8 @@ class Sweep:
             self._make_room(is_new)
             if self._is_suite:
                 self._start_anew_if_finished()
+            else:
+                record_jobs(self._parent, dict.fromkeys(names, NOT_STARTED))
             outcomes = dict(zip(names, launch(self._task, composer, overrides), strict=True))
             events.result(self._end_suite(outcomes) if self._is_suite else self._end_sweep(outcomes))
         events.result(f"The runs are in {self._parent}")
@@ -60,6 +63,7 @@ class Sweep:
             if not outcome.note
             for folder in runs_under(self._parent / name)
         ]
+        record_jobs(self._parent, {name: JobNote(one.note, bool(one.status)) for name, one in outcomes.items()})
         notes = [(name, outcome.note) for name, outcome in outcomes.items() if outcome.note]
         return write_sweep(self._parent, list(map(Run.read, folders)), notes)
 

@@ -71,5 +71,5 @@ def _case(record: Mapping[str, Any], axes: Iterable[str]) -> Point:
 
 
 def _point(values: Mapping[str, Any]) -> Point:
-    """A number that an editor quoted is still that number."""
+    """A number that an editor quoted is still that number, since kexp itself writes no such text."""
     return point({name: _point(value) if isinstance(value, dict) else unquote(value) for name, value in values.items()})

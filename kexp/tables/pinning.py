@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kexp.core.errors import InputError, NoConfigError
-from kexp.core.point import Config
+from kexp.core.point import Config, typed
 from kexp.tables.steering import DTYPES, Arguments, Steering, dtypes_of
 from kexp.tables.table import CACHE_SIZE, Table
 
@@ -29,7 +29,7 @@ class Pin:
     def __call__(self, arguments: Arguments) -> Config:
         values = {**arguments, **self._read_case(arguments)} if self._read_case else arguments
         key = (
-            *[values.get(name) for name in (*self._axes, *self._own_keys)],
+            *[typed(values.get(name)) for name in (*self._axes, *self._own_keys)],
             *[value.dtype for value in arguments.values() if hasattr(value, "dtype")],
         )
         if key not in self._chosen:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
-from kexp.core.point import Case, Config, Point, flatten, format_pairs, is_number, point
+from kexp.core.point import Case, Config, Point, flatten, format_pairs, is_number, own_spelling, point, typed
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
 
@@ -66,7 +66,7 @@ class Table:
 
     @cached_property
     def _cached(self) -> Callable[..., Match]:
-        return lru_cache(CACHE_SIZE)(lambda **case: self.find(case))
+        return lru_cache(CACHE_SIZE, typed=True)(lambda **case: self.find(case))
 
     def __getstate__(self) -> dict[str, Any]:
         """A table goes to another process, such as a launcher's job, without its cache."""
@@ -83,7 +83,7 @@ class Table:
         """The entry for this very case. Raises a LookupError if there is none."""
         asked = self._checked(case)
         for entry in self.entries:
-            if entry.case == asked:
+            if entry.case == asked and not self._is_untimed(entry):
                 return Match(entry.case, entry.config, "exact")
         raise NoConfigError(f"{self.name} has no entry for {format_pairs(asked)}")
 
@@ -96,6 +96,11 @@ class Table:
             return config not in failed and all(rule.holds(values) for rule in self.constraints) and accept(config)
 
         for entry in _nearest_first(self.entries, list(self.axes.items()), asked):
+            if suits(entry.config) and self._is_untimed(entry):
+                self.complain(
+                    "untimed", f"{self.name} has no time for {format_pairs(entry.case)}, which keeps its default"
+                )
+                return Match(entry.case, entry.config, "default")
             if suits(entry.config):
                 return Match(entry.case, entry.config, "exact" if entry.case == asked else "nearest")
         if self.default is None or not suits(self.default):
@@ -115,6 +120,10 @@ class Table:
             self._warned.add(topic)
             warnings.warn(message, TableWarning, stacklevel=4)
 
+    def _is_untimed(self, entry: Entry) -> bool:
+        """Whether the entry is an incumbent that the run did not reach."""
+        return self.figures.get(entry.case) == {"confirmed": False}
+
     def _failed_near(self, asked: Case) -> Sequence[Config]:
         """The configs that failed on the nearest case that was tuned, whether or not that case has an entry."""
         if not self.failures:
@@ -129,14 +138,15 @@ class Table:
                 raise InputError(f"{self.name} has no axis '{name}'. {suggest(name, self.axes)}")
         values = {}
         for axis in self.axes:
-            known = {entry.case[axis] for entry in self.entries}
+            known = [entry.case[axis] for entry in self.entries]
             if axis in case:
-                values[axis] = _plain(case[axis])
-            elif len(known) == 1 and isinstance(label := next(iter(known)), str):
+                values[axis] = own_spelling(_plain(case[axis]), known)
+            elif len(set(known)) == 1 and isinstance(label := known[0], str):
                 values[axis] = label  # a label that every entry has may be left out
             else:
                 raise InputError(f"a lookup in {self.name} needs {', '.join(self.axes)}; {axis} is missing")
-            if known and all(map(is_number, known)) and not (is_number(values[axis]) and math.isfinite(values[axis])):
+            is_finite = isinstance(values[axis], int | float) and math.isfinite(values[axis])
+            if known and all(map(is_number, known)) and not is_finite:
                 raise InputError(f"{axis} must be a number in {self.name}; got {values[axis]!r}")
         return point(values)
 
@@ -153,7 +163,9 @@ class GivenTables(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's integers as Python's."""
+    """NumPy's scalars as Python's."""
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
     return value if isinstance(value, int) or not hasattr(value, "__index__") else value.__index__()
 
 
@@ -164,13 +176,13 @@ def _nearest_first(entries: Sequence[Entry], axes: list[tuple[str, Rule]], asked
     (axis, rule), rest = axes[0], axes[1:]
     rows: dict[Any, list[Entry]] = {}
     for entry in entries:
-        rows.setdefault(entry.case[axis], []).append(entry)
-    for key in _keys_in_order(list(rows), rule, asked[axis]):
-        yield from _nearest_first(rows[key], rest, asked)
+        rows.setdefault(typed(entry.case[axis]), []).append(entry)
+    for key in _keys_in_order([key for _, key in rows], rule, asked[axis]):
+        yield from _nearest_first(rows[typed(key)], rest, asked)
 
 
 def _keys_in_order(keys: list[Any], rule: Rule, value: Any) -> list[Any]:
     if rule is Rule.EXACT or not is_number(value):
-        return [key for key in keys if key == value]
+        return [key for key in keys if typed(key) == typed(value)]
     numbers = [key for key in keys if is_number(key) and (rule is not Rule.ROUND_UP or key >= value)]
     return sorted(numbers if rule is Rule.FIRST_NEAREST else sorted(numbers), key=lambda key: abs(key - value))

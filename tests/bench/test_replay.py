@@ -5,7 +5,7 @@ from statistics import fmean, geometric_mean
 import pytest
 from helpers import MIXTRAL, QUIET, RECORDINGS, table, trials
 
-from kexp.bench.replay import Recording
+from kexp.bench.recording import Recording
 from kexp.core.errors import InputError
 from kexp.core.standings import Standings
 

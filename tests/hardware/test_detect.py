@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from helpers import environment
 
 from kexp.config.groups import ConfigGroups
 from kexp.core.errors import NotApplicableError
@@ -14,7 +13,7 @@ from kexp.hardware.detect import visible_gpus
 NAMES = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX 4090"]
 ROCM_TORCH = """
 from types import SimpleNamespace as Stub
-version, card = Stub(multi_processor_count=304, hip="7.0"), Stub(name="AMD Instinct MI300X", major=9, minor=4)
+version, card = Stub(hip="7.0"), Stub(multi_processor_count=304, name="AMD Instinct MI300X", major=9, minor=4)
 cuda = Stub(device_count=lambda: 2, get_device_properties=lambda _: card, mem_get_info=lambda _: (7, 8))
 """
 CATALOGUE = {hardware.name: hardware for hardware in ConfigGroups().hardware()}
@@ -78,8 +77,8 @@ def test_amd_cards_are_found_through_torch(monkeypatch, tmp_path):
     (tmp_path / "torch.py").write_text(ROCM_TORCH)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 0)
     monkeypatch.setattr(amd, "DRIVER", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(detect, "amd_cards", amd.amd_cards.__wrapped__)
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])  # `-m` puts the working directory first
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5,3")
     assert [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in visible_gpus()] == [("5", 94, 7), ("3", 94, 7)]
     assert (chosen("auto").name, chosen("auto").vendor, chosen("auto").uuid) == ("mi300x", "amd", "5")
@@ -93,7 +92,7 @@ def test_auto_takes_the_figures_of_a_known_card():
 def test_an_unknown_card_has_limits_but_no_ceiling(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     assert chosen("auto") == Hardware(
-        "auto", NAMES[2], "2332:10de", "nvidia", 89, 101376, memory_gb=80, uuid="GPU-c123"
+        "auto", NAMES[2], "2332:10de", "nvidia", 89, 101376, sms=132, memory_gb=80, uuid="GPU-c123"
     )
 
 

@@ -44,6 +44,9 @@ class FakeBench:
         pairs = zip(configs, columns, strict=True)
         return [Trial(case, config, Status.OK, sum(times) / rounds, samples_us=times) for config, times in pairs]
 
+    def confirm(self, case, config):
+        return None
+
     def sample(self, case, config):
         self.clock *= 1 + self.drift
         return self.truth(**case, **config) * self.clock * self.rng.lognormvariate(0, self.noise)

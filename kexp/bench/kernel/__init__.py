@@ -6,4 +6,7 @@
        └─ a compiler a core   fills Triton's disk cache ahead of the worker (pool.py, compiler.py)
 
 Workers and compilers are forked (child.py), so replacing a dead one costs no import.
+
+In the worker, a config on a case is a candidate (candidate.py), and a winner gets further checks (winner.py). The
+referee (referee.py) judges each call on a draw of inputs (draw.py, workloads.py) by check.py, bounds.py and scale.py.
 """

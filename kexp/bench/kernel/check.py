@@ -1,136 +1,221 @@
-"""Whether a result is the reference's, element by element."""
+"""Whether all that a kernel did is what the reference did; and if not, what would explain it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kexp.bench.kernel.bounds import TOLERANCES, Bound, Errors, Precision, tolerance_of
+from kexp.bench.kernel.outputs import Output, is_inexact, outputs_of, widened
+from kexp.bench.kernel.scale import typical_size
 from kexp.core.errors import InputError
 from kexp.core.experiment import Method
 
-# About ten roundings of the 16-bit types, which a chain of two GEMMs needs in its worst of millions of elements.
-# The wider types get more, since a long sum in another order differs by far more than one rounding.
-TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-10}
-FP8_TOLERANCE = 0.25
-OVERALL = 0.2  # roundings scatter, and come to about a third of this; a dropped tail shifts every element
-SCALE_SAMPLE = 2**14
-OUTLIER = 1000  # times the lower quartile
+BASELINE_SLACK = 2  # times the baseline's own error
+MAX_CALIBRATION, MAX_CALIBRATED_RTOL = 32, 0.16  # a baseline that is further off computes something else
+UNSTABLE = 0.7  # a result is rounding noise if rounding the inputs otherwise changes it by this share of itself
+MAX_TERMS = 4096
+NEARLY = 8  # an error within this many bounds may be a loss of precision, and not a bug
 
 
 class Expected:
-    """The reference's result for one case."""
+    """What the reference returned for one draw, and the arguments that it changed.
 
-    def __init__(self, result: object, inputs: Sequence[Tensor], method: Method) -> None:
+    `changed` has, by its place among `inputs`, each such argument's name and new value.
+    """
+
+    def __init__(
+        self, result: object, inputs: Sequence[Tensor], method: Method, changed: Mapping[int, Output] | None = None
+    ) -> None:
         try:
-            self.tensors = [tensor.clone() for tensor in _as_tensors(result)]
+            returned = [] if result is None else [output.copy() for output in outputs_of(result)]
         except TypeError as error:
             raise InputError(f"reference() {error}") from None
-        if any(_widen(tensor).isnan().any() for tensor in self.tensors):
+        if any(tensor is not None and widened(tensor).isnan().any() for _, tensor in returned):
             raise InputError("reference() returned NaN, which no result can match. Check what inputs() builds.")
-        self._method = method
-        # A result is no more precise than the narrowest type that it was computed from.
-        self._input_tolerance = max((TOLERANCES.get(tensor.dtype, 0.0) for tensor in inputs), default=0.0)
-        self._bounds: dict[tuple[int, float], Tensor] = {}
-        self._strictest: dict[int, float] = {}
+        self._inputs, self._method, self._returned = inputs, method, len(returned)
+        self.changed_places = list(changed or {})
+        # The part of a buffer that the reference did not write is still poison, and any value is right there.
+        self._unwritten = {
+            n: mask
+            for n, (_, t) in enumerate((changed or {}).values(), len(returned))
+            if t is not None and (mask := widened(t).isnan()).any()
+        }
+        self._outputs = self._without_unwritten([*returned, *(changed or {}).values()])
+        self.tensors = [tensor for _, tensor in self._outputs if tensor is not None]
+        self._bounds: dict[tuple[int, Precision], Bound] = {}
+        self._widest_passed: dict[int, torch.dtype] = {}
+        self.has_second_look = False
+        self._input_size: float | None = None
+        self._noise: dict[int, float] = {}  # for an output that is zero up to rounding, the size of what was rounded
+        self._baseline: dict[int, Tensor] = {}
+
+    @property
+    def has_integers(self) -> bool:
+        return not all(map(is_inexact, self.tensors))
 
     def work_out_bounds(self) -> None:
-        """Ahead of the first check, while the GPU is idle."""
-        for index, tensor in enumerate(self.tensors):
-            if _is_inexact(tensor):
-                self._bound(index, 0.0)
+        """Do this ahead of the first check, while the GPU is idle."""
+        for index, (_, want) in enumerate(self._outputs):
+            if want is not None and want.numel() and is_inexact(want):
+                self._bound(index, self._precision(want.dtype))
 
-    def mismatch(self, result: object) -> str | None:
-        """What is wrong with this result, if anything."""
+    def collect(self, result: object, inputs: Sequence[Tensor] = ()) -> list[Output] | str:
+        """All of a run that is compared, or else how the result differs in form. `inputs` are the run's own."""
         try:
-            tensors = _as_tensors(result)
+            got = list(outputs_of(result)) if self._returned else []
         except TypeError as error:
             return f"run() {error}"
-        if len(tensors) != len(self.tensors):
-            return f"run() returned {len(tensors)} tensors, and reference() {len(self.tensors)}"
-        for index, tensor in enumerate(tensors):
+        want = self._outputs[: self._returned]
+        if result is None and any(tensor is not None for _, tensor in want):
+            return "run() returned None, and reference() did not"
+        if len(got) != len(want):
+            return f"run() returned {len(got)} tensors, and reference() {len(want)}"
+        if (keys := [output.key for output in got]) != (wanted := [output.key for output in want]):
+            return f"run() returned {''.join(keys) or 'no dict'}, and reference() {''.join(wanted) or 'no dict'}"
+        names = (name for name, _ in self._outputs[self._returned :])
+        arguments = [
+            Output(name, inputs[place].detach()) for name, place in zip(names, self.changed_places, strict=True)
+        ]
+        return self._without_unwritten(got + arguments)
+
+    def mismatch(self, result: object, inputs: Sequence[Tensor] = ()) -> str | None:
+        """What is wrong with this result, if anything."""
+        outputs = self.collect(result, inputs)
+        return outputs if isinstance(outputs, str) else self.compare(outputs)
+
+    def compare(self, outputs: Sequence[Output]) -> str | None:
+        for index, (key, tensor) in enumerate(outputs):
             if problem := self._compare(index, tensor):
-                return problem if len(tensors) == 1 else f"output {index}: {problem}"
+                if index >= self._returned:
+                    return f"the argument {key}, which reference() changes: {problem}"
+                return problem if self._returned == 1 and not key else f"output {key or index}: {problem}"
         return None
 
-    def _compare(self, index: int, got: Tensor) -> str | None:
-        want = self.tensors[index]
+    def take_second_look(self, baseline: Sequence[Output], rounded_otherwise: Callable[[], Sequence[Output]]) -> None:
+        """Allow for what costs more to find out, which is worth it only once something has been refused.
+
+        The inputs must be as they were built. `rounded_otherwise` runs the reference on inputs one rounding away.
+        """
+        self.has_second_look = True
+        self._bounds.clear()
+        floats = [tensor for tensor in self._inputs if is_inexact(tensor) and tensor.numel()]
+        self._input_size = input_size = max(map(typical_size, floats), default=0.0) or 1.0
+        nudged: Sequence[Output] | None = None
+        for index, (_, want) in enumerate(self._outputs):
+            if want is None or not want.numel() or not is_inexact(want):
+                continue
+            if baseline and (theirs := baseline[index].tensor) is not None and theirs.shape == want.shape:
+                self._baseline[index] = theirs
+            largest = float(widened(want).abs().max())
+            # Nothing says that an exact zero came from a long sum, so the weights' size does not count for one.
+            summed = max((tensor.numel() for tensor in (floats if largest else floats[:1])), default=1)
+            rounded = input_size * math.sqrt(max(1, min(summed / want.numel(), MAX_TERMS)))
+            if largest <= self._precision(want.dtype).rtol * rounded:
+                nudged = rounded_otherwise() if nudged is None else nudged
+                if nudged and _is_unstable(want, nudged[index].tensor):
+                    self._noise[index] = rounded
+
+    def _compare(self, index: int, got: Tensor | None) -> str | None:
+        want = self._outputs[index].tensor
+        if got is None or want is None:
+            return None if got is want else f"it is None in {'run()' if got is None else 'reference()'} alone"
         if got.shape != want.shape:
             return f"the shape is {list(got.shape)}, and the reference's is {list(want.shape)}"
-        dtype, got, want = got.dtype, _widen(got.to(want.device)), _widen(want)
         if not got.numel():
             return None
-        if not _is_inexact(got) and not _is_inexact(want):
-            return None if torch.equal(got, want) else _first_difference(got == want, got, want)
+        dtype, got = got.dtype, widened(got.to(want.device))
+        if not is_inexact(want) or (not is_inexact(got) and torch.equal(widened(want), widened(want).round())):
+            return _compare_exactly(got, widened(want))
         # Once a config has been right in a wider type, a narrower one buys no slack.
-        own = min(_tolerance(dtype), self._strictest.get(index, 1.0))
-        errors = (got - want).abs().div_(self._bound(index, own))  # in units of what is allowed
-        worst, overall = _sizes(errors)
-        if not worst <= 1:  # NaN too. Equal infinities and an exact match with no slack get a second look.
-            worst, overall = _sizes(errors.masked_fill_(got == want, 0))
-        if not worst <= 1:
-            return _first_difference(errors <= 1, got, want)
-        if overall > OVERALL and self._method.rtol is None and self._method.atol is None:
-            return (
-                f"the result is off throughout, by {overall:.0%} of what one element may be; {OVERALL:.0%} is allowed"
-            )
-        self._strictest[index] = own
-        return None
+        dtype = min(dtype, self._widest_passed.get(index, dtype), key=tolerance_of)
+        precision = self._precision(want.dtype, dtype)
+        bound = self._bound(index, precision)
+        errors, (allowed, baseline_fails) = bound.errors(got), self._allowed(index, bound, precision)
+        if not (problem := _describe(errors, allowed, bound, got, widened(want))):
+            self._widest_passed[index] = dtype
+            return None
+        blame = (
+            "baseline() fails this check too, so the tolerance or reference() may be at fault" if baseline_fails else ""
+        )
+        return ". ".join(filter(None, [problem, _explanation(errors, allowed, precision), blame]))
 
-    def _bound(self, index: int, own_tolerance: float) -> Tensor:
-        """atol + rtol * |reference|. The default atol follows the reference's own scale, whatever its units."""
-        default = max(self._input_tolerance, own_tolerance, _tolerance(self.tensors[index].dtype))
-        rtol = default if self._method.rtol is None else self._method.rtol
-        if (index, rtol) not in self._bounds:
-            size = (_widen(self.tensors[index]).abs() * 1.0).nan_to_num(posinf=0.0)
-            atol = rtol * _typical(size) if self._method.atol is None else self._method.atol
-            self._bounds[index, rtol] = size * rtol + atol
-        return self._bounds[index, rtol]
+    def _precision(self, *dtypes: torch.dtype) -> Precision:
+        """A result is no more precise than the narrowest type that it was computed from. FP8 inputs are widened."""
+        given = {tensor.dtype for tensor in self._inputs if is_inexact(tensor)}
+        narrowest = max([*dtypes, *(dtype for dtype in given if dtype.itemsize > 1)], key=tolerance_of)
+        return Precision.of(narrowest, self._method.rtol, self._method.atol, any(one.itemsize == 1 for one in given))
 
+    def _bound(self, index: int, precision: Precision) -> Bound:
+        if (index, precision) not in self._bounds:
+            want = self._outputs[index].tensor
+            assert want is not None
+            least = precision.rtol * self._noise.get(index, 0.0)
+            self._bounds[index, precision] = Bound(want, precision, self._input_size, least)
+        return self._bounds[index, precision]
 
-def _sizes(errors: Tensor) -> tuple[float, float]:
-    """The largest and the root mean square, with one wait for the device."""
-    worst, norm = torch.stack([errors.max(), torch.linalg.vector_norm(errors)]).tolist()
-    return worst, norm / errors.numel() ** 0.5
+    def _allowed(self, index: int, bound: Bound, precision: Precision) -> tuple[Errors, bool]:
+        """The errors that pass, as the baseline calibrates them, and whether the baseline fails even so."""
+        usual = Errors(1.0, 1.0, 1.0)
+        if index not in self._baseline:
+            return usual, False
+        theirs = bound.errors(widened(self._baseline[index].to(bound.values.device)))[:3]
+        is_set = precision.max_bias is None  # the user's own bound is never widened
+        most = 1.0 if is_set else max(1.0, min(MAX_CALIBRATION, MAX_CALIBRATED_RTOL / precision.rtol))
+        if not all(error <= most for error in theirs):
+            return usual, True
+        return Errors(*(min(most, max(1.0, BASELINE_SLACK * error)) for error in theirs)), False
 
-
-def _first_difference(right: Tensor, got: Tensor, want: Tensor) -> str:
-    first = tuple(map(int, np.unravel_index(int(right.flatten().to(torch.uint8).argmin()), right.shape)))
-    count = f"{int((~right).sum()):,} of {right.numel():,} elements differ"
-    return f"{count}; at {list(first)} it is {got[first].item():.6g}, not {want[first].item():.6g}"
-
-
-def _as_tensors(result: object) -> list[Tensor]:
-    if isinstance(result, tuple | list) and result:
-        return [tensor for item in result for tensor in _as_tensors(item)]
-    if isinstance(result, Tensor | int | float):
-        return [torch.as_tensor(result).detach()]
-    raise TypeError(f"must return a tensor or a tuple of them; it returned {result!r:.60}")
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    def _without_unwritten(self, outputs: list[Output]) -> list[Output]:
+        for index, mask in self._unwritten.items():
+            key, tensor = outputs[index]
+            assert tensor is not None
+            outputs[index] = Output(key, widened(tensor).masked_fill(mask, 0).to(tensor.dtype))
+        return outputs
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    if not _is_inexact(tensor):
-        return tensor.long()
-    return tensor.float() if tensor.itemsize < 4 else tensor
+def _is_unstable(want: Tensor, nudged: Tensor | None) -> bool:
+    if nudged is None or nudged.shape != want.shape:
+        return False
+    return bool((widened(nudged) - widened(want)).abs().mean() >= UNSTABLE * widened(want).abs().mean())
 
 
-def _tolerance(dtype: torch.dtype) -> float:
-    if not dtype.is_floating_point and not dtype.is_complex:
-        return 0.0
-    return TOLERANCES.get(dtype.to_real(), FP8_TOLERANCE)
+def _compare_exactly(got: Tensor, want: Tensor) -> str | None:
+    if is_inexact(got) == is_inexact(want):
+        is_right = got == want
+    else:  # as floats, neighbouring large integers would be equal
+        is_right = (got.real.double() == want.real.double()) & (got.real.long() == want.real.long())
+    return None if bool(is_right.all()) else _first_difference(is_right, got, want)
 
 
-def _typical(size: Tensor) -> float:
-    """The root mean square of the elements that are not zero, from a sample.
+def _describe(errors: Errors, allowed: Errors, bound: Bound, got: Tensor, want: Tensor) -> str | None:
+    if not errors.worst <= allowed.worst:  # NaN too
+        return _first_difference(bound.relative_errors(got).abs() <= allowed.worst, got, want)
+    if errors.bias > allowed.bias:
+        how = f"{abs(errors.slope):.2%} too {'large' if errors.slope > 0 else 'small'}" if errors.slope else "shifted"
+        return f"the result is off throughout: it is {how} on average, and rounding has no such bias"
+    if errors.overall > allowed.overall:
+        return f"the result is off throughout: its errors are {errors.overall:.1f} times what rounding explains"
+    return None
 
-    Outliers are clipped: a few entries masked with -1e30 must not excuse an error in all the others.
-    """
-    sample = size.flatten()[:: size.numel() // SCALE_SAMPLE | 1]  # an odd step does not keep to one column
-    values = sample.cpu().numpy().astype(np.float64)  # each kind of operation costs a GPU's first use a load
-    if not (values := values[values > 0]).size:
-        return 0.0
-    return float(np.sqrt(np.mean(np.minimum(values, OUTLIER * np.quantile(values, 0.25)) ** 2)))
+
+def _explanation(errors: Errors, allowed: Errors, precision: Precision) -> str:
+    if math.isnan(errors.worst):
+        return "NaN is what an element holds if nothing wrote it, or after an overflow"
+    enough = BASELINE_SLACK * max(errors.worst, 1) * precision.rtol
+    if precision.rtol == TOLERANCES[torch.float32] and 0.1 < enough / TOLERANCES[torch.float16] <= BASELINE_SLACK:
+        return "TF32 would explain that: give tl.dot input_precision='ieee', or set check.rtol=0.005"
+    if errors.worst <= allowed.worst and errors.bias > allowed.bias:
+        return "A wrong scale, a dropped tail or padding that is not masked would explain that"
+    if errors.worst <= NEARLY and precision.atol is None and enough:
+        return f"A sum in a narrow type would explain that; if it is meant, set check.rtol={enough:.1g}"
+    return ""
+
+
+def _first_difference(is_right: Tensor, got: Tensor, want: Tensor) -> str:
+    first = tuple(map(int, np.unravel_index(int(is_right.flatten().to(torch.uint8).argmin()), is_right.shape)))
+    count = f"{int((~is_right).sum()):,} of {is_right.numel():,} elements differ"
+    digits = ".6g" if is_inexact(got) and is_inexact(want) else ""
+    return f"{count}; at {list(first)} it is {got[first].item():{digits}}, not {want[first].item():{digits}}"

@@ -44,6 +44,7 @@ class KernelBench:
         self.timer = Timer.INTERPRETER if interpreted else Timer.GPU
         self._depth = PipelineDepth(compilers)
         self._supervisor = start_supervisor(experiment.hardware)
+        self._warned: set[str] = set()
         self._sender = ThreadPoolExecutor(1)
         self._send(experiment, compilers, log.absolute())
 
@@ -93,6 +94,10 @@ class KernelBench:
         trials: list[Trial] = self._request("race", case, configs, rounds, phase)
         return trials
 
+    def confirm(self, case: Case, config: Config) -> Trial | None:
+        failure: Trial | None = self._request("confirm", case, config)
+        return failure
+
     def _request(self, *message: object, until: str = "reply") -> Any:
         self._send(*message)
         while (answer := self._receive())[0] != until:
@@ -112,6 +117,7 @@ class KernelBench:
             raise value
         if kind == "durations":
             self._depth.note(value)
-        if kind == "warning":
+        if kind == "warning" and value not in self._warned:
+            self._warned.add(value)
             events.warning(value)
         return kind, value

@@ -5,9 +5,12 @@ from dataclasses import fields, is_dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from kexp.bench.kernel.outputs import is_inexact
 
 UNINITIALISED = {
     torch.empty,
@@ -18,36 +21,58 @@ UNINITIALISED = {
     Tensor.new_empty_strided,
 }
 MAX_DEPTH = 8  # a module within modules takes two levels each; the limit also ends a cycle
-INTEGER_POISON = 0x5A5A5A5A5A5A5A5A  # unlike zero and the extremes, it is seldom a right answer
+# Unlike zero and the extremes, these are seldom a right answer. Where one is, the other is not.
+POISON_BYTES = (0x5A, 0x25)
 
 
-def poison(tensor: Tensor) -> None:
-    if tensor.is_floating_point() or tensor.is_complex():
+def poison(tensor: Tensor, variant: int = 0) -> None:
+    """Fill a new tensor with NaN, or else with a pattern. A bool holds the pattern's byte in the first variant."""
+    if is_inexact(tensor):
         tensor.detach().fill_(float("nan"))
     else:
-        tensor.fill_(INTEGER_POISON >> 8 * (8 - tensor.itemsize))
+        raw(tensor).view(torch.uint8).fill_(0 if variant and tensor.dtype is torch.bool else POISON_BYTES[variant])
 
 
 class PoisonedAllocations(TorchFunctionMode):
     """Poisons what `torch.empty` and its kin return, which is often the very memory that held the last right answer."""
 
+    def __init__(self, variant: int = 0) -> None:
+        super().__init__()
+        self._variant = variant
+        self.addresses: set[int] = set()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in UNINITIALISED and result.layout is torch.strided:
-            poison(result)
+        if func in UNINITIALISED and result.layout is torch.strided and not result.is_meta:
+            poison(result, self._variant)
+            self.addresses.add(address(result))
         return result
 
 
-def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
-    """In containers, dataclasses, modules and other plain objects."""
-    if isinstance(value, Tensor):
-        if value.layout is torch.strided:
-            yield value
-    elif depth < MAX_DEPTH and not isinstance(value, type | ModuleType | FunctionType):
+def is_poison(tensor: Tensor) -> bool:
+    return bool((raw(tensor).view(torch.uint8) == POISON_BYTES[0]).all())
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Every tensor in containers, dataclasses, modules and other plain objects. An array comes as a view."""
+    for leaf in _leaves(value, 0):
+        if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
+            yield leaf
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" and leaf.flags.writeable and leaf.flags.forc:
+            yield torch.from_numpy(leaf)
+
+
+def scalars_in(value: object) -> list[object]:
+    return [leaf for leaf in _leaves(value, 0) if isinstance(leaf, int | float | str | np.generic | None)]
+
+
+def _leaves(value: object, depth: int) -> Iterator[object]:
+    yield value
+    if depth < MAX_DEPTH and not isinstance(value, Tensor | type | ModuleType | FunctionType):
         for item in _members(value):
-            yield from tensors_in(item, depth + 1)
+            yield from _leaves(item, depth + 1)
 
 
 def _members(value: object) -> Iterable[object]:
@@ -68,6 +93,11 @@ def raw(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)
+
+
+def elements(tensor: Tensor) -> Tensor:
+    """All the memory behind a tensor as a vector of its own type, which can be written whatever its strides."""
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 class Snapshot:

@@ -82,6 +82,13 @@ class Scheduler:
             return [_failed_trial(fault, configs[0] if fault.config is None else fault.config, case)]
         return trials
 
+    async def confirm(self, case: Case, config: Config) -> Trial | None:
+        try:
+            await self._call("confirm", case, config, on_item=self._warn)
+        except Fault as fault:
+            return _failed_trial(fault, config, case)
+        return None
+
     async def take_over(self, last: "Scheduler", log: Path) -> None:
         """Go on with the processes of the job before, if they have this job's kernel file loaded as it needs it."""
         if not await last._can_serve(self._kernel, self._compilers):

@@ -6,9 +6,10 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -57,6 +58,18 @@ class KernelFile:
         values = {name: known[name] for name in names if name in known}
         return partial(target, *arguments, **({**given, **values} if takes_any else values))
 
+    def parameter_names(self, function: str, count: int) -> list[str]:
+        """A name for each of so many positional arguments."""
+        names = [p.name for p in _positional(getattr(self.module, function))][:count]
+        return names + [f"number {number + 1}" for number in range(len(names), count)]
+
+    def positional_count(self, function: str, offered: Collection[str]) -> int | None:
+        """How many positional arguments a function takes before the values that it asks for by name. None is any."""
+        target = getattr(self.module, function)
+        if any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(target).parameters.values()):
+            return None
+        return len(list(takewhile(lambda p: p.name not in offered and p.default is p.empty, _positional(target))))
+
     def digest(self) -> str:
         """A hash of the kernel file, the user's modules that it imports, and any imported Triton code."""
         texts = sorted(set(_relevant_texts(self._brought_in)))
@@ -102,10 +115,18 @@ class KernelFile:
 def _parameters(function: Callable[..., Any], positional: int) -> tuple[list[str], list[str], bool]:
     """The names left after the positional arguments, those of them without a default, and whether there is a `**`."""
     parameters = list(inspect.signature(function).parameters.values())
-    filled = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:positional]
+    filled = _positional(function)[:positional]
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p not in filled]
     required = [p.name for p in named if p.default is p.empty]
     return [p.name for p in named], required, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _positional(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [
+        p
+        for p in inspect.signature(function).parameters.values()
+        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def _relevant_texts(modules: Sequence[ModuleType]) -> Iterable[bytes]:

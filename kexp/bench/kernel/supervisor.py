@@ -87,6 +87,8 @@ class _JobServer:
                     )
                 case "race", *arguments:
                     self._spawn(self._reply(scheduler.race(*arguments)))
+                case "confirm", *arguments:
+                    self._spawn(self._reply(scheduler.confirm(*arguments)))
                 case "ask", *arguments:
                     self._spawn(self._reply(scheduler.ask(*arguments)))
                     if not awake:

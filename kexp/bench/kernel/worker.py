@@ -16,12 +16,15 @@ import triton
 from kexp.bench.kernel import sampling
 from kexp.bench.kernel.candidate import BoundRun, Candidate
 from kexp.bench.kernel.compiler import Build, Discovery
+from kexp.bench.kernel.draw import Draw, as_arguments
 from kexp.bench.kernel.faults import Stage, device_works, one_line
 from kexp.bench.kernel.reporter import Reporter
 from kexp.bench.kernel.source import KernelFile
 from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
-from kexp.bench.kernel.workloads import Draw, InputCache, as_arguments
+from kexp.bench.kernel.winner import WinnerCheck
+from kexp.bench.kernel.workloads import InputCache
+from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.point import Case, Config, flatten, format_pairs, nest, point
 from kexp.core.processes import write_output_to
@@ -46,7 +49,11 @@ class Worker:
         if log:
             write_output_to(log)
         self._experiment, self._autotunes = experiment, experiment.search.strategy == "autotune"
-        self._inputs = InputCache(experiment, self._source, "cpu" if self._interpreted else "cuda")
+        for key, name in (("compare", experiment.method.compare), ("stress", experiment.method.stress)):
+            if name and not self._source.has(name):
+                raise InputError(f"check.{key}: the kernel file has no function named {name}")
+        device, setting_up = "cpu" if self._interpreted else "cuda", partial(self._reporter.during, Stage.SETUP)
+        self._inputs = InputCache(experiment, self._source, device, setting_up)
         if self._target:
             self._target.check_knobs(experiment.space.knobs)
         self._leaders: dict[Case, sampling.Reading] = {}
@@ -75,7 +82,7 @@ class Worker:
     def prepare(self, case: Case) -> None:
         """Do now what the first trial would have to wait for."""
         if not (inputs := self._inputs.get(case)).is_ready:
-            inputs.expected.work_out_bounds()
+            inputs.answer.expected.work_out_bounds()
             _ = self._timer
             self._resident = _resident_bytes()
 
@@ -124,8 +131,6 @@ class Worker:
             candidate: round(sampling.average(taken, method.takes_mean), 3) for candidate, taken in samples.items()
         }
         baseline_us = times_us.pop(baseline) if baseline else None
-        if phase is Phase.FINAL:
-            self._check_other_draws(case, min(times_us, key=times_us.__getitem__))
         rounds_us = {
             candidate: tuple(round(fmean(draws), 3) for draws in taken) for candidate, taken in samples.items()
         }
@@ -136,28 +141,25 @@ class Worker:
             for config, candidate in zip(configs, times_us, strict=True)
         ]
 
+    def confirm(self, case: Case, config: Config) -> None:
+        """Raise the fault `wrong` unless the config passes the checks that only a winner gets."""
+        self.prepare(case)
+        with self._candidate(config, case, thorough=False) as candidate:
+            WinnerCheck(candidate, partial(self._reporter.enter, Stage.RUN, config), self._reporter.emit).run()
+
     def _candidate(self, config: Config, case: Case, thorough: bool) -> Candidate:
         inputs = self._inputs.get(case)
         self._reporter.enter(Stage.RUN, config)
-        candidate = Candidate(config, inputs, [self._call(config, case, draw) for draw in inputs.draws])
+        candidate = Candidate(config, inputs, partial(self._call, config, case))
         candidate.check(thorough)
         return candidate
-
-    def _check_other_draws(self, case: Case, candidate: Candidate) -> None:
-        """A bug may depend on the data. Only a winner is worth the other draws' references."""
-        inputs = self._inputs.get(case)
-        for number, draw in enumerate(inputs.draws[1:], 1):
-            self._reporter.enter(Stage.SETUP)
-            expected = inputs.expected_for(draw)
-            self._reporter.enter(Stage.RUN, candidate.config)
-            candidate.check_draw(number, expected)
 
     def _baseline(self, case: Case) -> Candidate | None:
         name = "reference" if self._autotunes and not self._source.has("baseline") else "baseline"
         if not self._source.has(name):
             return None
         inputs = self._inputs.get(case)
-        candidate = Candidate(None, inputs, [BoundRun(self._bind(name, draw.arguments, case)) for draw in inputs.draws])
+        candidate = Candidate(None, inputs, lambda draw: BoundRun(self._bind(name, draw.arguments, case)))
         self._reporter.enter(Stage.SETUP)
         try:
             candidate.warm_up()

@@ -110,6 +110,9 @@ class ServingBench:
                 return [self._raced[config][case]]
         return [self._raced[config][case] for config in configs]
 
+    def confirm(self, case: Case, config: Config) -> None:
+        """A server's replies have no reference to be checked against."""
+
     async def _run_server(
         self, config: Config, cases: Sequence[Case], phase: Phase, rounds: int, emit: Callable[[Trial], None]
     ) -> None:

@@ -123,7 +123,7 @@ def check_names(experiment: Experiment, kernel: Kernel, choices: Fields, undecla
         for axis in axes:
             if choices.sequence(axis):
                 Fields(case, "cases").choice(axis, tuple(map(str, choices.sequence(axis))))
-    outline = outline_of(kernel.source)
+    outline = outline_of(kernel.source, (experiment.method.compare, experiment.method.stress))
     if (signatures := outline.signatures) is None:
         return
     takes = signatures["run"] | signatures.get("prepare", set())

@@ -9,11 +9,12 @@ from kexp.core.fields import Fields
 from kexp.core.point import without_none
 
 TIMING_KEYS = ("cache", "warmup_rounds", "rounds", "repeats", "average", "clock_mhz")
+CHECK_KEYS = ("rtol", "atol", "compare", "stress")
 AVERAGES = ("median", "mean", "none")
 
 
 def parse_method(root: Fields, hardware: Hardware) -> Method:
-    check, timeout = root.section("check", ["rtol", "atol"]), root.section("timeout", ["compile_s", "run_s", "start_s"])
+    check, timeout = root.section("check", CHECK_KEYS), root.section("timeout", ["compile_s", "run_s", "start_s"])
     timing = root.section("timing", TIMING_KEYS)
     timeout.require("compile_s", "run_s")
     repeats = timing.integer("repeats") or 1
@@ -31,6 +32,8 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
         1 if hardware.is_interpreter else repeats,
         timing.choice("average", AVERAGES) == "mean",
         timeout.number("start_s") or math.inf,
+        check.text("compare"),
+        check.text("stress"),
     )
 
 

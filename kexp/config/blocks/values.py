@@ -10,10 +10,11 @@ from typing import Any
 
 from kexp.core.errors import InputError
 from kexp.core.fields import unquote
-from kexp.core.point import freeze
+from kexp.core.point import distinct, freeze
 
 MAX_VALUES = 10**6
 FORMS = "a list, such as [4, 8], or a range: 2..5, 0..256 step 64, or pow2 16..256"
+BARE_LIST = re.compile(r"\s*(?:-?[\d.]+|true|false)\s*(?:,\s*(?:-?[\d.]+|true|false)\s*)+,?", re.IGNORECASE)
 RANGE = re.compile(r"(?P<pow2>pow2 +)?(?P<low>-?\d{1,18}) *\.\. *(?P<high>-?\d{1,18})(?: +step +(?P<step>[1-9]\d*))?")
 
 
@@ -30,6 +31,8 @@ def _looks_like_range(spec: object) -> bool:
 
 
 def _list(spec: object, path: str) -> tuple[Any, ...]:
+    if isinstance(spec, str) and BARE_LIST.fullmatch(spec):
+        raise InputError(f"{path} needs brackets around its values: write [{spec}]", key=path)
     items = [] if spec is None else spec if isinstance(spec, list | tuple) else [spec]
     for item in items:
         if (
@@ -38,7 +41,7 @@ def _list(spec: object, path: str) -> tuple[Any, ...]:
             or (isinstance(item, float) and not math.isfinite(item))
         ):
             raise InputError(f"{path} must be {FORMS}; got {spec!r}", key=path)
-    return tuple(dict.fromkeys(freeze(unquote(item)) for item in items))
+    return distinct(freeze(unquote(item)) for item in items)
 
 
 def _range(spec: object, path: str) -> Sequence[int]:

@@ -1,7 +1,7 @@
 """The export format `mla`."""
 
 from kexp.core.errors import InputError
-from kexp.engines.exporting import knobs_of, tuned_device
+from kexp.engines.exporting import knobs_of, require_sizes, safe_entries, tuned_device
 from kexp.engines.mla import file
 from kexp.tables.table import Table
 
@@ -19,8 +19,10 @@ def files(table: Table) -> dict[str, str]:
     )
     if file.KIND not in knobs_of(table) or tuple(table.axes) != file.AXES or "QH" not in shapes:
         raise InputError(f"{table.name} is no MLA run: it needs batch by kv_len, a {file.KIND}, and a model with MLA")
+    require_sizes(table, ("QH", "KVH", "QKD", "VD"))
     rows = {
-        (case["batch"], case["kv_len"]): (config, table.figures[case].get("time_us")) for case, config in table.entries
+        (case["batch"], case["kv_len"]): (config, table.figures.get(case, {}).get("time_us"))
+        for case, config in safe_entries(table)
     }
     cache_dtype = settings.get("cache_dtype") or settings.get("dtype")
     name = file.MlaName(shapes["QH"], shapes["KVH"], shapes["QKD"], shapes["VD"], cache_dtype, file.device_word(device))

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from kexp.core.errors import InputError
 from kexp.core.point import Point, without_none
 from kexp.core.trial import Timer
-from kexp.engines.exporting import knobs_of, tuned_device
+from kexp.engines.exporting import knobs_of, require_sizes, safe_entries, tuned_device
 from kexp.engines.moe import file, launch
 from kexp.engines.registry import DEFAULT_ENGINE, engine_module
 from kexp.tables.table import Table
@@ -28,11 +28,14 @@ def engine_files(table: Table, engine: str) -> dict[str, str]:
             f"{table.name} was tuned for {own}, and {engine} asks for another shape or has another kernel. "
             f"Export it with --format {own}, or tune with kernel={engine}_moe."
         )
+    require_sizes(table, ("E", "N"), file.KNOBS)
     down = bool(facts.get("down"))
     name = launch.name_for(engine, without_none(facts["settings"]) | facts["shapes"], device)._replace(down=down)
     # The key is left out where it has the engine's default, since releases that do not know it would fail on it.
     implied = (launch.TMA, launch.tma_by_default(engine, down))
-    configs = {case["M"]: Point(item for item in config.items() if item != implied) for case, config in table.entries}
+    configs = {
+        case["M"]: Point(item for item in config.items() if item != implied) for case, config in safe_entries(table)
+    }
     triton = (facts.get("triton") or "").partition("+")[0]
     # A recording does not say which Triton made it. SGLang needs some version's folder, and searches them all.
     folder = engine_module(engine).table_folder(triton or version("triton").partition("+")[0])

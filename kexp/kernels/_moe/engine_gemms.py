@@ -86,9 +86,13 @@ def comparable(result: tuple[Tensor, Tensor], gemms: Gemms) -> tuple[Tensor, ...
     return tuple(rows.sum(1) for rows in by_token)
 
 
-@lru_cache(GROUPINGS_KEPT)
 def group(layer: Layer, block_m: int, capacity: int) -> SortedPairs:
     """`capacity` is the engine's own bound on the slots, which sizes its grid."""
+    return _group(layer, layer.experts._version, block_m, capacity)
+
+
+@lru_cache(GROUPINGS_KEPT)
+def _group(layer: Layer, version: int, block_m: int, capacity: int) -> SortedPairs:
     experts, E = layer.experts.flatten(), len(layer.w1.values)
     ids, order = experts.sort(stable=True)
     counts = ids.bincount(minlength=E)[:E]

@@ -1,0 +1,92 @@
+"""One set of a kernel's arguments, which can be put back as it was built, or be given other values for a while."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kexp.bench.kernel.memory import Snapshot, address, elements, raw, scalars_in, tensors_in
+
+
+def as_arguments(made: object) -> tuple[Any, ...]:
+    return tuple(made) if isinstance(made, tuple | list) else (made,)
+
+
+class Draw:
+    """A case has several draws where the time depends on the data, as it does on MoE routing.
+
+    A *place* is a tensor's position among all those that the arguments hold.
+    """
+
+    def __init__(
+        self, arguments: tuple[Any, ...], snapshot: Callable[[Tensor], Snapshot], shared: Collection[int]
+    ) -> None:
+        """`shared` has the addresses of the tensors that all cases share."""
+        self.arguments, self._shared = arguments, shared
+        held = [(number, tensor) for number, argument in enumerate(arguments) for tensor in tensors_in(argument)]
+        self.tensors = [tensor for _, tensor in held]
+        self.argument_numbers = [number for number, _ in held]
+        self.snapshots = [snapshot(tensor) for tensor in self.tensors]
+        self.blanks: list[int] = []
+        """The places of the integer buffers that nothing has written yet."""
+
+    @property
+    def own_floats(self) -> list[int]:
+        """The places of the floating-point tensors that this case does not share, one for each block of memory."""
+        places: dict[int, int] = {}
+        for place, tensor in enumerate(self.tensors):
+            if tensor.is_floating_point() and tensor.numel() and address(tensor) not in self._shared:
+                places.setdefault(address(tensor), place)
+        return list(places.values())
+
+    def changed(self, trusted: Collection[int] = ()) -> list[int]:
+        """The places of the tensors that have changed. Those at trusted places are not looked at."""
+        return [place for place, kept in enumerate(self.snapshots) if place not in trusted and kept.changed()]
+
+    def undo_changes(self, trusted: Collection[int] = ()) -> list[int]:
+        self.restore(places := self.changed(trusted))
+        return places
+
+    def restore(self, places: Sequence[int]) -> None:
+        for place in places:
+            self.snapshots[place].restore()
+
+    def values_from(self, other: "Draw") -> dict[int, Tensor]:
+        """The other draw's tensors by place, where they differ from these. There are none if they would not fit."""
+        if list(map(_layout, self.tensors)) != list(map(_layout, other.tensors)):
+            return {}
+        if scalars_in(self.arguments) != scalars_in(other.arguments):  # such as a longest length, which the values set
+            return {}
+        pairs = enumerate(zip(self.tensors, other.tensors, strict=True))
+        return {
+            n: new for n, (old, new) in pairs if address(old) != address(new) and not torch.equal(raw(old), raw(new))
+        }
+
+    def scaled(self, places: Sequence[int], factor: float) -> dict[int, Tensor]:
+        vectors = {place: elements(self.tensors[place]) for place in places}
+        return {n: ((one.float() if one.itemsize == 1 else one) * factor).to(one.dtype) for n, one in vectors.items()}
+
+    @contextmanager
+    def holding(self, values: Mapping[int, Tensor]) -> Iterator["Draw"]:
+        """The same arguments, at the same addresses, with these values in them."""
+        snapshots = {address(tensor): kept for tensor, kept in zip(self.tensors, self.snapshots, strict=True)}
+        for place, value in values.items():
+            raw(self.tensors[place]).copy_(raw(value))
+            snapshots[address(self.tensors[place])] = Snapshot(self.tensors[place])
+        self._count_write(values)
+        try:
+            yield Draw(self.arguments, lambda tensor: snapshots[address(tensor)], self._shared)
+        finally:
+            self.restore(list(values))
+            self._count_write(values)
+
+    def _count_write(self, places: Collection[int]) -> None:
+        """A kernel may rightly key a cache by a tensor's version, which a write to its raw memory does not raise."""
+        written = {address(self.tensors[place]) for place in places}
+        torch.autograd.graph.increment_version([tensor for tensor in self.tensors if address(tensor) in written])
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset(), len(raw(tensor))

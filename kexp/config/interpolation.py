@@ -1,0 +1,46 @@
+"""A limit on resolving `${...}`. OmegaConf resolves each reference anew, so a few nested ones stand for billions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from omegaconf import Container, Node
+
+from kexp.core.errors import InputError
+
+RESOLVERS = ("_resolve_node_interpolation", "_evaluate_custom_resolver")
+MAX_REFERENCES = 2000
+MAX_CHARACTERS = 2**22
+
+
+class _TooMuch(BaseException):
+    """OmegaConf would wrap an ordinary exception once for each level."""
+
+
+@contextmanager
+def limited_interpolation() -> Iterator[None]:
+    """The methods that are counted are private, which is one reason why OmegaConf is pinned to 2.3."""
+    references = characters = 0
+
+    def counted(resolve: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal references, characters
+            if (references := references + 1) > MAX_REFERENCES or characters > MAX_CHARACTERS:
+                raise _TooMuch
+            found = resolve(*args, **kwargs)
+            characters += (
+                len(value) if isinstance(value := found._value() if isinstance(found, Node) else found, str) else 0
+            )
+            return found
+
+        return call
+
+    try:
+        with ExitStack() as stack:
+            for name in RESOLVERS:
+                stack.enter_context(patch.object(Container, name, counted(getattr(Container, name))))
+            yield
+    except (_TooMuch, RecursionError):
+        limits = f"{MAX_REFERENCES:,} references or {MAX_CHARACTERS // 2**20} MiB of text"
+        raise InputError(f"the ${{...}} references are nested past the limit of {limits}") from None
