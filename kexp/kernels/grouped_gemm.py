@@ -121,6 +121,9 @@ def _scattered(result: Tensor, routing: Routing, product: str) -> Tensor:
 
 
 def _folded(dw: Tensor, of: int) -> Tensor:
-    """Neighbouring rows added up, where `of` such tensors make a large dW. One wrong element still shows."""
-    is_large = dw.numel() * of > LARGE and dw.shape[-2] % FOLD == 0
-    return dw.unflatten(-2, (-1, FOLD)).sum(-2) if is_large else dw
+    """Neighbouring columns added up, where `of` such tensors make a large dW. One wrong element still shows.
+
+    Adding rows would make a whole row small where an expert's few gradients cancel, and hold it to too fine a scale.
+    """
+    is_large = dw.numel() * of > LARGE and dw.shape[-1] % FOLD == 0
+    return dw.unflatten(-1, (-1, FOLD)).sum(-1) if is_large else dw
