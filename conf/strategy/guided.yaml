@@ -1,2 +1,3 @@
-# Learns from all cases at once, starting from the incumbents. 96 configs unless budget.configs is set.
+# Learns from all cases at once, starting from the incumbents and seeds. Without budget.configs, it stops once more
+# configs have ceased to pay, or at 400.
 name: guided

@@ -34,6 +34,9 @@ class ReplayBench:
     def cancel(self) -> None:
         self._under_way.clear()
 
+    def foresee(self, case: Case, configs: Sequence[Config]) -> None:
+        """A recording keeps no race waiting."""
+
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         trials = [self._recording.trial(case, config) for config in configs]
         return [replace(trial, samples_us=(trial.time,) * rounds) for trial in trials]

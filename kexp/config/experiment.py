@@ -84,7 +84,7 @@ def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -
     if kernel:
         check_names(experiment, kernel, root.section("kernel").section("choices"), origin.undeclared)
     if recording:
-        return replace(experiment, space=Space(), cases=recording.cases)
+        return replace(experiment, space=Space(seeds=space.seeds), cases=recording.cases)
     _check_runnable(experiment)
     return experiment
 

@@ -9,6 +9,7 @@ from kexp.bench.recording import Recording
 from kexp.config.experiment import Origin, make_experiment
 from kexp.config.groups import GROUPS
 from kexp.config.placement import validated_early
+from kexp.config.warm_start import nearest_winners
 from kexp.core import layout
 from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Search
@@ -32,7 +33,7 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
     root = Fields(composed, "", ROOT_KEYS)
     recording = Recording(path) if (path := _path(root, "replay")) else None
     experiment = make_experiment(root, origin, recording)
-    tables = GivenTables(*(_table(path, experiment) if (path := _path(root, key)) else None for key in TABLE_KEYS))
+    tables = GivenTables(*(_table(key, path, experiment) if (path := _path(root, key)) else None for key in TABLE_KEYS))
     out = _path(root, "out")
     if retimed := tables.retimed:
         place = Path(retimed.name).resolve()
@@ -80,8 +81,8 @@ def _for_retiming(experiment: Experiment, table: Table, keeps_cases: bool) -> Ex
     return replace(experiment, cases=cases, search=Search("list", max_seconds=experiment.search.max_seconds))
 
 
-def _table(path: Path, experiment: Experiment) -> Table:
-    """A file, a run folder, or a folder of several tables, of which one has this job's shape."""
+def _table(key: str, path: Path, experiment: Experiment) -> Table:
+    """A file, a run folder, or a folder of several tables, of which one has this job's shape or is near it."""
     if not path.is_dir() or (path / layout.TABLE).exists():
         return read_table(path)
     device = experiment.hardware.device_name or next((gpu.name for gpu in visible_gpus()), None)
@@ -91,6 +92,9 @@ def _table(path: Path, experiment: Experiment) -> Table:
         "dtype": values.get("dtype", "bf16"),
         **{key: values.get(key) for key in ("block_shape", "cache_dtype")},
     }
+    if key == "warm_start":
+        labels = {"kernel": experiment.kernel.name} if experiment.kernel else {}
+        return nearest_winners(path, {**labels, **values, **precision}, device, experiment.space)
     return pick_table(path, {**experiment.shapes, **precision}, device, None)
 
 

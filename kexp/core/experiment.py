@@ -82,6 +82,10 @@ class Search:
     settings: Point = field(default_factory=Point)
     """What that strategy gets by name."""
 
+    @property
+    def is_guided(self) -> bool:
+        return self.strategy == "guided" and not self.source
+
 
 @dataclass(frozen=True)
 class Method:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from kexp.core.errors import InputError
 from kexp.core.files import check_format, naming
 from kexp.core.point import Config, Point, point
-from kexp.core.trial import Gain, Phase, Status, TimeLimit, Timer, Trial, Verdict
+from kexp.core.trial import Gain, Phase, Resources, Status, TimeLimit, Timer, Trial, Verdict
 
 FORMAT = 1
 STATUSES, PHASES = {str(one): one for one in Status}, {str(one): one for one in Phase}  # five times as fast as a call
@@ -124,6 +124,7 @@ def _encode(trial: Trial, timer: Timer) -> dict[str, Any]:
         "metrics": trial.metrics,
         "unmet": trial.unmet or None,
         "time_limit": trial.time_limit and trial.time_limit._asdict(),
+        "resources": trial.resources and trial.resources._asdict(),
         "timer": timer,
         "format": FORMAT,
     }
@@ -160,6 +161,7 @@ def _decode(record: dict[str, Any], cases: _Points, configs: _Points) -> Trial:
         _decode_metrics(record["metrics"]) if "metrics" in record else None,
         tuple(map(str, record.get("unmet", ()))),
         _decode_time_limit(record) if status is Status.TIMEOUT else None,
+        _decode_resources(record["resources"]) if "resources" in record else None,
     )
 
 
@@ -180,6 +182,15 @@ def _decode_metrics(metrics: dict[str, Any]) -> Point:
         if type(value) not in (float, int):
             raise ValueError(f"the metric {name} must be a number; got {value!r}")
     return point(metrics)
+
+
+def _decode_resources(record: dict[str, Any]) -> Resources:
+    resources = Resources(*(record[name] for name in Resources._fields))
+    if not all(type(count) is int for count in resources[:3]) or not isinstance(
+        resources.occupancy, float | int | None
+    ):
+        raise ValueError(f"resources must be numbers; got {record!r}")
+    return resources
 
 
 def _decode_time_limit(record: dict[str, Any]) -> TimeLimit | None:

@@ -74,6 +74,18 @@ class Gaps(NamedTuple):
     worst_case: Case
 
 
+class Ending(NamedTuple):
+    """Why a guided search stopped."""
+
+    cause: str
+    """`converged`, `exhausted`, `cap`, or the key of the budget that was spent: `configs` or `seconds`."""
+    recent_configs: int
+    recent_gain: float
+    """What that many of the last configs gained together, as a share of the table's time."""
+    may_gain: bool
+    """Whether the evidence called for more configs."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     id: str
@@ -98,9 +110,16 @@ class Manifest:
     """What may have made the times untrue."""
     command: str | None = None
     """The latest command that worked on this run."""
+    ending: Ending | None = None
+    idle_knobs: tuple[str, ...] = ()
+    """The knobs that the space's hints hold at one value in this job, since they would change nothing."""
 
     def write(self, path: Path) -> None:
-        nested = {"rows": [row._asdict() for row in self.rows], "gaps": self.gaps and self.gaps._asdict()}
+        nested: dict[str, object] = {
+            "rows": [row._asdict() for row in self.rows],
+            "gaps": self.gaps and self.gaps._asdict(),
+        }
+        nested["ending"] = self.ending and self.ending._asdict()
         write_json(
             path, {"format": FORMAT, **{field.name: getattr(self, field.name) for field in fields(self)}, **nested}
         )
@@ -124,6 +143,8 @@ class Manifest:
             values["timer"] = Timer(values["timer"])
             values["rows"] = tuple(Row(**row) for row in values["rows"])
             values["gaps"] = values.get("gaps") and Gaps(**values["gaps"])
+            values["ending"] = values.get("ending") and Ending(**values["ending"])
+            values["idle_knobs"] = tuple(values.get("idle_knobs", ()))
             manifest = cls(**values)
             for number, row in enumerate(manifest.rows):
                 manifest._check_values(row.incumbent or Point(), f"rows[{number}].incumbent.")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, suggest
@@ -15,6 +15,12 @@ from kexp.core.point import Config, Point, distinct, own_spelling
 
 Grid = Mapping[str, Sequence[Any]]
 """Every combination of these knobs' values."""
+
+
+class Seeds(NamedTuple):
+    configs: tuple[Config, ...]
+    when: Constraint = Constraint("true")
+    """A condition on the job, such as its dtype."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Space:
     """Knobs that cost no compile."""
     selector: str | None = None
     """The knob that picks the branch."""
+    seeds: tuple[Seeds, ...] = ()
+    """Configs that a guided search tries first. They only order the search, so they are no part of its identity."""
 
     @classmethod
     def listing(cls, configs: Iterable[Config]) -> "Space":

@@ -41,6 +41,18 @@ class TimeLimit(NamedTuple):
         return f"{self.stage} took longer than {self.seconds:g} s"
 
 
+class Resources(NamedTuple):
+    """What the heaviest Triton kernel of a config takes."""
+
+    registers: int
+    """For each thread."""
+    spills: int
+    """The 32-bit words that each thread keeps in local memory."""
+    shared_bytes: int
+    occupancy: float | None
+    """The share of a multiprocessor's warps that can be resident at once."""
+
+
 @dataclass(frozen=True, slots=True)
 class Gain:
     """The incumbent's time over the winner's, with its confidence interval."""
@@ -78,6 +90,7 @@ class Trial:
     """The limits that a server broke. It was measured, and cannot win."""
     time_limit: TimeLimit | None = None
     """The limit that a `timeout` passed."""
+    resources: Resources | None = None
 
     def __post_init__(self) -> None:
         if (self.status is Status.OK) != (self.time_us is not None):

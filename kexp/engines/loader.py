@@ -81,18 +81,18 @@ def pick_table(
     if not tables:
         raise InputError(f"{folder} holds no table")
     if not fitting:
-        held = "".join(f"\n  {table.name}: {format_pairs(_shape_of(table))}" for table in tables[:20])
+        held = "".join(f"\n  {table.name}: {format_pairs(shape_of(table))}" for table in tables[:20])
         raise InputError(f"{folder} holds no table for {format_pairs(shape)}. It holds:{held}")
     fitting = [table for table in fitting if is_for_device(table, device)] or fitting
     fitting = [table for table in fitting if table.provenance.get("triton") == triton] or fitting
     if len(fitting) > 1:
-        held = "".join(f"\n  {table.name}: {format_pairs(_shape_of(table))}" for table in fitting[:20])
+        held = "".join(f"\n  {table.name}: {format_pairs(shape_of(table))}" for table in fitting[:20])
         raise InputError(f"{len(fitting)} tables could serve {device or 'this machine'}. Name a shape or a file:{held}")
     return fitting[0]
 
 
 def has_shape(table: Table, shape: Mapping[str, Any]) -> bool:
-    known = DEFAULT_SHAPE | _shape_of(table)
+    known = DEFAULT_SHAPE | shape_of(table)
     ignored = NOT_IN_NAMES if table.family else ()
     wanted = DEFAULT_SHAPE | dict(shape)
     return all(
@@ -115,7 +115,7 @@ def _agrees(name: str, known: Any, wanted: Any) -> bool:
     return bool(freeze(known) == freeze(wanted))
 
 
-def _shape_of(table: Table) -> dict[str, Any]:
+def shape_of(table: Table) -> dict[str, Any]:
     labels = {name: table.provenance[name] for name in ("kernel", "model", "down") if table.provenance.get(name)}
     return {**labels, **table.provenance.get("settings", {}), **table.provenance.get("shapes", {})}
 

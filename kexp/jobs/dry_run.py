@@ -8,6 +8,7 @@ from pathlib import Path
 from kexp.core.point import Case, Config, format_pairs, without_none
 from kexp.core.problem import Problem
 from kexp.jobs.job import Job
+from kexp.search.plan import GUIDED_CAP
 
 COUNTED = 20_000  # in a larger space, a sample tells enough
 SAMPLE = 4_000
@@ -33,7 +34,8 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
             yield f"Swept at run time, outside the budget: {', '.join(space.runtime)}"
         yield from _pruning(Problem(space, experiment.cases, experiment.context))
     limit = experiment.search.max_configs
-    yield f"Strategy: {experiment.search.strategy}" + (f", at most {limit:,} configs" if limit else "")
+    until = f", until more is unlikely to pay, and at most {GUIDED_CAP} configs" * experiment.search.is_guided
+    yield f"Strategy: {experiment.search.strategy}" + (f", at most {limit:,} configs" if limit else until)
 
 
 def _pruning(problem: Problem) -> Iterator[str]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kexp.bench.kernel.client import KernelBench
@@ -67,7 +68,7 @@ def _execute(job: Job, folder: Path, started: float, budget_s: float) -> Run:
     deadline = started + budget_s - min(CLOSING_S[job.tracking], budget_s / 4)
     with locked(folder):
         tracker = tracker_for(Store.from_environment()) if job.tracking else None
-        run, stopped = _measure(job, folder, started, deadline)
+        run, stopped = _measure(job, folder, started, deadline, None if job.in_suite else tracker)
         summary = write_results(run)
         events.result(
             f"{run.name}: {len(run.results)} of {len(run.manifest.rows)} cases ok" if job.in_suite else summary
@@ -90,7 +91,9 @@ def _is_benchmark(job: Job) -> bool:
     return not has_own_space and (experiment.space.size == 1 or (job.in_suite and experiment.search.max_configs == 1))
 
 
-def _measure(job: Job, folder: Path, started: float, deadline: float) -> tuple[Run, BaseException | None]:
+def _measure(
+    job: Job, folder: Path, started: float, deadline: float, tracker: Tracker | None
+) -> tuple[Run, BaseException | None]:
     """The run as far as it got, and what stopped it, if anything did."""
     experiment, run = job.experiment, None
     try:
@@ -107,14 +110,23 @@ def _measure(job: Job, folder: Path, started: float, deadline: float) -> tuple[R
                 run = Run(folder, manifest, journal.trials)
                 _mention_old_failures(run)
                 strategy = make_strategy(plan.problem.for_strategies, experiment.seed)
-                rows, gaps = Runner(plan, bench, strategy, journal, deadline, progress).run()
+                runner = Runner(plan, bench, strategy, journal, deadline, progress)
+                if tracker:
+                    runner.on_finals = partial(tracker.start_on, folder)
+                rows, gaps = runner.run()
     except (KexpError, KeyboardInterrupt) as error:
         if run is None or not run.trials:
             raise
         return run, error
     wall_s = round(time.monotonic() - started, 2)
     manifest = replace(
-        manifest, rows=tuple(rows), gaps=gaps, finished=True, wall_s=wall_s, disturbances=watch.disturbances
+        manifest,
+        rows=tuple(rows),
+        gaps=gaps,
+        ending=runner.ending,
+        finished=True,
+        wall_s=wall_s,
+        disturbances=watch.disturbances,
     )
     manifest.write(folder / layout.MANIFEST)
     return replace(run, manifest=manifest), None

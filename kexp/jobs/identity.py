@@ -67,6 +67,7 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
         default=plan.default,
         rows=tuple(plan.rows),
         selector=space.selector,
+        idle_knobs=plan.idle_knobs(),
     )
 
 

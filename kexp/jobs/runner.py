@@ -3,24 +3,32 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from kexp.core.errors import KexpError
 from kexp.core.journal import Journal
-from kexp.core.manifest import Gaps, Row
+from kexp.core.manifest import Ending, Gaps, Row
 from kexp.core.point import Case, Config
 from kexp.core.protocols import Bench, ReportProgress, Strategy
 from kexp.core.standings import Standings
 from kexp.core.trial import Phase, Status, Timer, Trial
+from kexp.search.economy import Economy
 from kexp.search.listed import Listed
 from kexp.search.plan import Plan
 from kexp.search.races import Races
 
 GIVE_UP_AFTER = 12  # configs in a row that failed alike, with none working before them
 SEARCH_SHARE = 0.75  # of a time budget; the rest is for the finals
+
+
+class Tuned(NamedTuple):
+    rows: list[Row]
+    """The table's rows, with any that were added."""
+    gaps: Gaps | None
 
 
 @dataclass
@@ -34,58 +42,71 @@ class Runner:
     deadline: float = math.inf
     """When the run must end, on the monotonic clock."""
     progress: ReportProgress = lambda *_: None
+    on_finals: Callable[[], None] = lambda: None
+    """It is called when the given cases are decided, if sizes between them are still to be timed."""
 
     def __post_init__(self) -> None:
         self._problem = self.plan.problem
         self._standings = Standings(filter(self._stands, self.journal.trials))
+        self._economy = Economy(self.plan, self.strategy)
         self._tried: dict[Config, list[Trial]] = {}
         self._owed: dict[Config, int] = {}  # trials still to come, for each base under way
         self._known: set[Config] = set()  # to the strategy: told, or pending
         self._failures: list[Trial] = []
         self._any_ok = any(trial.ok for trial in self.journal.trials)
+        self._budget = self.plan.budget
+        self.ending: Ending | None = None
+        """Why a guided search stopped."""
 
-    def run(self) -> tuple[list[Row], Gaps | None]:
-        """Returns the table's rows, with any that were added, and how it does between them."""
+    def run(self) -> Tuned:
         if self.bench.timer is Timer.REPLAY and self.journal.trials and not isinstance(self.strategy, Listed):
-            self.strategy = self._rehearsed()
-        self._search()
+            self._resume_replay()
+        else:
+            self._search()
         races = Races(self.plan, self.bench, self._standings, self._record, self.deadline, self.progress)
         races.hold_finals()
-        return races.fill_gaps() if self.plan.experiment.search.between_keys else (self.plan.rows, None)
+        if not self.plan.experiment.search.between_keys:
+            return Tuned(self.plan.rows, None)
+        self.on_finals()
+        return Tuned(*races.fill_gaps())
 
-    def _rehearsed(self) -> Strategy:
-        """What an unbroken search would try. A replay finds that out for nothing, and resumes to the same table."""
+    def _resume_replay(self) -> None:
+        """A replay finds out for nothing what an unbroken search would try, and so resumes to the same table."""
         with TemporaryDirectory() as folder, Journal(Path(folder, "rehearsal"), self.bench.timer) as journal:
             (rehearsal := replace(self, journal=journal))._search()
-        return Listed(rehearsal._tried)
+        bases = set(self._resume())
+        bases.update([base for base in rehearsal._tried if base not in bases][: max(0, self._budget - len(bases))])
+        wanted = (trial for trial in journal.trials if self._problem.base_of(trial.config) in bases)
+        self._record([trial for trial in wanted if trial.config not in self._standings[trial.case].searched])
+        self.ending = rehearsal.ending
 
     def _search(self) -> None:
         now = time.monotonic()
         until = now + SEARCH_SHARE * (self.deadline - now)
-        everything = self._problem.for_strategies.space.size + len(self.plan.rows)  # incumbents may lie outside
-        budget = self.plan.experiment.search.max_configs or everything
-        waiting = deque(self._resume(budget))
+        waiting = deque(self._resume())
+        for base in self._tried:  # all that is known goes before any choice of cases
+            self._tell(base)
         while (left_s := until - time.monotonic()) > 0:
             while waiting and len(self._owed) < self.bench.capacity:
                 self._submit(waiting.popleft())
-            if not waiting and (room := min(self.bench.capacity - len(self._owed), budget - len(self._tried))) > 0:
+            allowed = min(self._budget, self._economy.allowance())
+            if not waiting and (room := min(self.bench.capacity - len(self._owed), allowed - len(self._tried))) > 0:
                 for base in self.strategy.ask(room, self._known):
                     self._submit(base)
             if not self._owed:
+                self.ending = self._economy.ending(len(self._tried), is_out_of_time=False)
                 return
             self._take(self.bench.collect(None if left_s == math.inf else left_s))
-            self.progress(
-                "search",
-                len(self._tried) - len(self._owed),
-                min(budget, max(self._problem.space.size, len(self._tried))),
-            )
+            total = max(min(allowed, self._problem.space.size), len(self._tried))
+            self.progress("search", len(self._tried) - len(self._owed), total)
         self.bench.cancel()
+        self.ending = self._economy.ending(len(self._tried), is_out_of_time=True)
 
     def _stands(self, trial: Trial) -> bool:
         """A search trial that timed out under another limit is made again."""
         return trial.phase is not Phase.SEARCH or trial.time_limit in (None, *self.plan.experiment.method.time_limits)
 
-    def _resume(self, budget: int) -> list[Config]:
+    def _resume(self) -> list[Config]:
         """Take up the journal, and list what comes before any proposal: incumbents, unfinished configs, then seeds."""
         cases, base_of = set(self._problem.cases), self._problem.base_of
         for trial in self.journal.trials:
@@ -94,32 +115,38 @@ class Runner:
                 known += [trial] if trial.case in cases and self._stands(trial) else []
         # A new incumbent is raced even when an earlier command has spent the budget.
         incumbents = list(dict.fromkeys(map(base_of, self.plan.incumbents)))
-        first = dict.fromkeys([*incumbents[:budget], *self._tried])
+        first = dict.fromkeys([*incumbents[: self._budget], *self._tried])
         seeds = [base for base in dict.fromkeys(map(base_of, self.plan.seeds)) if base not in first]
-        return [*first, *seeds[: max(0, budget - len(first))]]
+        return [*first, *seeds[: max(0, self._budget - len(first))]]
 
     def _submit(self, base: Config) -> None:
+        """Start the base on those of its untried cases that are worth it."""
         self._tried.setdefault(base, [])
-        for config, wanted in self.plan.trials_for(base).items():
-            if cases := [case for case in wanted if config not in self._standings[case].searched]:
+        untried = {
+            config: [case for case in cases if config not in self._standings[case].searched]
+            for config, cases in self.plan.trials_for(base).items()
+        }
+        for config, cases in self._economy.worth_timing(base, untried).items():
+            if cases:
                 self._owed[base] = self._owed.get(base, 0) + len(cases)
                 self.bench.submit(config, cases)
         # An old config that none of today's cases can run has nothing to tell, and is not pending either.
         if self._tried[base] or base in self._owed:
             self._known.add(base)
-        if base not in self._owed:
-            self._tell(base)
 
     def _take(self, trials: Sequence[Trial]) -> None:
         self._record(trials)
         for trial in trials:
             self._tried[base := self._problem.base_of(trial.config)].append(trial)
+            self._economy.note(base)
             self._any_ok |= trial.ok
             self._owed[base] -= 1
             if not self._owed[base]:
                 del self._owed[base]
                 self._tell(base)
-                self._give_up_if_hopeless(trial)
+                self._submit(base)  # its times may call for cases that were skipped
+                if base not in self._owed:
+                    self._give_up_if_hopeless(trial)
 
     def _tell(self, base: Config) -> None:
         """Tell the strategy of a base, which on each case is as fast as its best run-time values."""
@@ -128,6 +155,7 @@ class Runner:
             times.setdefault(trial.case, trial.time if trial.is_valid else None)
         if times:
             self.strategy.tell(base, times)
+            self._economy.tell(base, times)
 
     def _give_up_if_hopeless(self, failure: Trial) -> None:
         if self._any_ok:

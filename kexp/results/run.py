@@ -132,9 +132,16 @@ class Run:
         raced = self.standings[searched.case].raced.get(searched.config)
         return raced if raced and not raced.ok else searched
 
+    @cached_property
+    def shown_knobs(self) -> list[str]:
+        """The knobs without those that have no effect in this job, unless an incumbent sets one otherwise."""
+        configs = {trial.config for trial in self.trials}
+        idle = [knob for knob in self.manifest.idle_knobs if len({config.get(knob) for config in configs}) < 2]
+        return [knob for knob in self.manifest.knobs if knob not in idle]
+
     def values_of(self, config: Config) -> str:
         """`16/64/128`, in the order of the knobs."""
-        return "/".join(str(config.get(knob, "-")) for knob in self.manifest.knobs)
+        return "/".join(str(config.get(knob, "-")) for knob in self.shown_knobs)
 
     @cached_property
     def table(self) -> Table:

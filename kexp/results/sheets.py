@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kexp.core.cells import ABSENT, csv_cell, unexplained_gap
 from kexp.core.manifest import Row
 from kexp.core.point import Point, without_none
-from kexp.core.trial import Timer, Trial
+from kexp.core.trial import Resources, Timer, Trial
 from kexp.results.run import Result, Run
 from kexp.results.tabular import csv_text
 
@@ -63,16 +63,19 @@ def results_sheet(
     serves = any(run.manifest.timer is Timer.SERVING for run in runs)
     settings = _Columns("workload" if serves else "kernel", own, cell)
 
+    usage = Resources._fields * any(trial.resources for run in runs for trial in run.trials)
+
     def rows() -> Iterator[list[Any]]:
         for run, its_settings in zip(runs, own, strict=True):
             results = {result.row.case: result for result in run.results}
             for row in run.manifest.rows:
                 first, last = [cell(run.name)] * name_runs + cases.cells(row.case), settings.cells(its_settings)
                 for trial, outcome in _outcomes(run, row, results.get(row.case), cell):
-                    yield first + configs.cells(trial.config) + outcome + metrics.cells(trial.metrics) + last
+                    own_cells = configs.cells(trial.config) + outcome + metrics.cells(trial.metrics)
+                    yield [*first, *own_cells, *last, *(trial.resources or [None] * len(usage))]
 
     points = [*["run"] * name_runs, *cases.titles, *configs.titles]
-    return Sheet([*points, *FOR_PEOPLE, *metrics.titles, *settings.titles], rows())
+    return Sheet([*points, *FOR_PEOPLE, *metrics.titles, *settings.titles, *usage], rows())
 
 
 def _outcomes(

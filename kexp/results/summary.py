@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kexp.core.manifest import Row
+from kexp.core.manifest import Ending, Row
 from kexp.core.point import format_pairs, without_none
 from kexp.core.trial import Phase, Status, Timer
 from kexp.results.retimed import stale_entries
@@ -55,8 +55,8 @@ def _context(run: Run) -> Iterator[str]:
         yield f"- {facts['engine']} {facts['engine_version']}'s own kernel, source {facts['engine_hash']}"
     if subject := format_pairs(without_none(facts["shapes"]) | without_none(facts["settings"])):
         yield f"- {escape(subject)}"
-    if run.manifest.knobs:
-        yield f"- config: {escape(' / '.join(run.manifest.knobs))}"
+    if run.shown_knobs:
+        yield f"- config: {escape(' / '.join(run.shown_knobs))}"
 
 
 def _winners(run: Run) -> str:
@@ -72,6 +72,7 @@ def _winners(run: Run) -> str:
         "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
         "over baseline": [_over_baseline(result) for result in run.results],
         "of ceiling": [f"{result.ceiling_share:.0%}" if result.ceiling_share else "" for result in run.results],
+        "registers / spills / shared KiB / occupancy": [_resources(result) for result in run.results],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
     axes = list(run.results[0].row.case)
@@ -97,6 +98,13 @@ def _over_baseline(result: Result) -> str:
     return f"{result.winner.baseline_us / result.winner.time:.2f}x" if result.winner.baseline_us else ""
 
 
+def _resources(result: Result) -> str:
+    if not (used := result.winner.resources):
+        return ""
+    occupancy = "-" if used.occupancy is None else f"{used.occupancy:.0%}"
+    return f"{used.registers} / {used.spills} / {used.shared_bytes / 1024:.0f} / {occupancy}"
+
+
 def _findings(run: Run) -> Iterator[str]:
     if run.mean_gain and run.manifest.knobs:
         yield f"- Gain over the incumbent: {run.mean_gain:.3f}x (geometric mean)."
@@ -110,6 +118,8 @@ def _findings(run: Run) -> Iterator[str]:
     took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
     yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
     yield from _failures(run)
+    if run.manifest.ending and run.manifest.knobs and run.results:
+        yield f"- {_why_it_stopped(run.manifest.ending)}"
     if refused := sum(_is_wrong(run, row) for row in run.manifest.rows):
         advice = "If you trust it, the tolerance or reference() may be at fault: see check.rtol and check.compare."
         yield f"- **The incumbent itself fails the check** on {refused} of {len(run.manifest.rows)} cases. {advice}"
@@ -126,6 +136,20 @@ def _findings(run: Run) -> Iterator[str]:
         yield f"- **No valid config** for {escape(format_pairs(row.case)) or 'the one case'}{_if_untried(run, row)}."
     if len(run.unsolved) > REASONS_SHOWN:
         yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
+
+
+def _why_it_stopped(ending: Ending) -> str:
+    if ending.cause == "exhausted":
+        return "The search stopped because no config was left to try."
+    cause, advice = {
+        "converged": ("by itself", ""),
+        "cap": ("at its cap", "set budget.configs above it"),
+        "configs": ("at budget.configs", "raise that budget, or leave it out"),
+        "seconds": ("at budget.seconds", "run the same command again"),
+    }[ending.cause]
+    gain = f": its last {ending.recent_configs} configs gained {ending.recent_gain:.1%}" * bool(ending.recent_configs)
+    outlook = f"More might help: {advice}" if ending.may_gain else "More is unlikely to help"
+    return f"The search stopped {cause}{gain}. {outlook}."
 
 
 def _unconfirmed_lead(result: Result) -> float:

@@ -1,6 +1,7 @@
 """MLflow in a process of its own: it takes seconds to import and to open, which can pass while the job runs."""
 
 import atexit
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,18 @@ class Tracker:
         self.store = store
         self._helper = HelperProcess("kexp.results.tracking", mlflow_environment())
         self._helper.connection.send(store)
+        self._unread = 0
         atexit.register(self.stop)
 
     def log(self, folder: Path) -> bool:
         """Bring the store up to date with a run folder. Returns whether there was anything new."""
         return bool(self._call("log", folder.absolute()))
+
+    def start_on(self, folder: Path) -> None:
+        """Have the cases of a job that is nearly done logged meanwhile. `log` finishes that, and reports trouble."""
+        with suppress(OSError):
+            self._helper.connection.send(("log_ahead", folder.absolute()))
+            self._unread += 1
 
     def experiment_id(self) -> str:
         return str(self._call("experiment_id"))
@@ -33,10 +41,12 @@ class Tracker:
         connection = self._helper.connection
         try:
             connection.send(request)
-            if not connection.poll(PATIENCE_S):
-                self.stop()
-                raise TimeoutError(f"no answer in {PATIENCE_S} s")
-            problem, value = connection.recv()
+            answers, self._unread = self._unread + 1, 0
+            for _ in range(answers):
+                if not connection.poll(PATIENCE_S):
+                    self.stop()
+                    raise TimeoutError(f"no answer in {PATIENCE_S} s")
+                problem, value = connection.recv()
         except (EOFError, OSError) as error:
             problem, value = str(error) or "its process died", None
         if problem:

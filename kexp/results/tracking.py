@@ -35,6 +35,7 @@ from kexp.results.summary import summarise
 
 RUN_TAG = "kexp.run"
 STATE_TAG = "kexp.state"  # set last, so that a logging that was cut short is done again
+RESULTS_TAG = "kexp.results"
 PARENT_TAG = "mlflow.parentRunId"
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI shows its pages for GenAI
 TRIALS = "trials.json"
@@ -78,22 +79,34 @@ class Records:
         run = Run.read(folder)
         # Stores hold this hash, so it must not change when a row gains a field.
         rows = [[row.case, row.key, row.incumbent, row.floor_us, row.added] for row in run.manifest.rows]
-        state = hashlib.sha256(json.dumps([len(run.trials), rows, run.manifest.finished]).encode())
+        state = _digest(json.dumps([len(run.trials), rows, run.manifest.finished]))
         with self._lock():
             parent, logged_state = self._find_or_create(run)
-            if logged_state == state.hexdigest():
+            if logged_state == state:
                 return False
-            sheet = results_sheet([run])
-            trials = pd.DataFrame(sheet.rows, columns=sheet.columns)
-            with plots.drawing(run, trials) as pictures, TemporaryDirectory() as drafts:
-                self._log_job(parent, run)
-                self._log_cases(parent, run, trials)
-                for name, png in pictures:
-                    Path(drafts, f"{name}.png").write_bytes(png)
-                self._client.log_artifacts(parent, drafts)
+            self._log_results(parent, run)
+            self._log_job(parent, run)
             self._client.set_terminated(parent, "FAILED" if run.unsolved else "FINISHED")
-            self._client.set_tag(parent, STATE_TAG, state.hexdigest())
+            self._client.set_tag(parent, STATE_TAG, state)
         return True
+
+    def log_ahead(self, folder: Path) -> None:
+        run = Run.read(folder)
+        with self._lock():
+            self._log_results(self._find_or_create(run)[0], run)
+
+    def _log_results(self, parent: str, run: Run) -> None:
+        """The cases and the pictures, which take most of the time. What is logged already is left as it is."""
+        sheet = results_sheet([run])
+        trials = pd.DataFrame(sheet.rows, columns=sheet.columns)
+        if self._client.get_run(parent).data.tags.get(RESULTS_TAG) == (state := _digest(trials.to_json())):
+            return
+        with plots.drawing(run, trials) as pictures, TemporaryDirectory() as drafts:
+            self._log_cases(parent, run, trials)
+            for name, png in pictures:
+                Path(drafts, f"{name}.png").write_bytes(png)
+            self._client.log_artifacts(parent, drafts)
+        self._client.set_tag(parent, RESULTS_TAG, state)
 
     def _log_suite(self, suite: Suite) -> bool:
         """A run with the suite's table, and a child for each of its rows."""
@@ -165,21 +178,25 @@ class Records:
                 self._client.log_artifact(run_id, str(path))
 
     def _log_cases(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
-        for outdated in self._tagged(PARENT_TAG, parent):  # their params are winners, which may have changed
-            self._client.delete_run(outdated.info.run_id)
+        logged = {child.info.run_id: child.data.tags.get(RESULTS_TAG) for child in self._tagged(PARENT_TAG, parent)}
+        current = set()
         results = {result.row.case: result for result in run.results}
         first = 0
         for row in run.manifest.rows:
             standing = run.standings[row.case]
             own, first = trials.iloc[first : (end := first + len(standing.latest))], end
-            child = self._create_run(
-                f"{format_pairs(row.case)} {_title(run)}".strip(), {PARENT_TAG: parent, **TABLE_TAG}
-            )
-            result = results.get(row.case)
-            params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
-            self._log_batch(child, _metrics(run, result), params, {})
-            self._client.log_text(child, _for_the_ui(own).to_json(orient="split", index=False), TRIALS)
-            self._client.set_terminated(child, "FINISHED" if result else "FAILED")
+            result, table = results.get(row.case), _for_the_ui(own).to_json(orient="split", index=False)
+            name, metrics = f"{format_pairs(row.case)} {_title(run)}".strip(), _metrics(run, result)
+            current.add(state := _digest(json.dumps([name, metrics, table])))
+            if state not in logged.values():
+                child = self._create_run(name, {PARENT_TAG: parent, **TABLE_TAG})
+                self._client.log_text(child, table, TRIALS)
+                self._client.set_terminated(child, "FINISHED" if result else "FAILED")
+                params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
+                self._log_batch(child, metrics, params, {RESULTS_TAG: state})
+        # A param cannot change, and a case's params are its winner.
+        for outdated in (child for child, state in logged.items() if state not in current):
+            self._client.delete_run(outdated)
 
     def _tagged(self, tag: str, value: str) -> Iterable[Any]:
         runs: Iterable[Any] = self._client.search_runs(
@@ -203,6 +220,10 @@ class Records:
 
 
 _records = cache(Records)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _refuse_links(folder: Path, root: Path) -> None:

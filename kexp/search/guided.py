@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from kexp.core.point import Case, Config, format_pairs
+from kexp.search.case_grid import CaseGrid
 from kexp.search.knobs import Floats
 from kexp.search.pool import Pool
 from kexp.search.search_space import SearchSpace
@@ -26,6 +27,7 @@ MEMORY = 256  # the most configs that a model sees: its cost grows with their sq
 REFIT_GROWTH = 1.25  # a fit costs several proposals, and changes little until the data has grown by this much
 SHARPNESS = 16  # a config 4% behind scores half, and all the slow ones score alike
 SLOWEST = 0.1  # a config further behind, or one that failed, would otherwise swamp the logarithms
+HOPE = 0.5  # how far above its mean a forecast is taken, in standard deviations, to choose a config's first cases
 SHORTEST_US = 1e-6  # a coarse timer can report zero
 
 
@@ -62,6 +64,12 @@ class Guided:
         self._speeds: dict[int, Floats] = {}  # by row, then case: 1/time, 0 for a failure, NaN for no trial
         self._models = {tactic.score: Surrogate(len(space.knobs)) for tactic in TURNS}
         self._fitted_at = 0
+        self._attention = np.zeros(
+            len(space.cases)
+        )  # each case's share in the proposals so far, where an even one is 1
+        self._known: tuple[Rows, Floats] | None = None
+        self._grid = CaseGrid(space.cases)
+        self._expected: dict[Config, dict[Case, float]] = {}
         self._threads = ThreadpoolController()
 
     def ask(self, count: int, tried: Set[Config]) -> list[Config]:
@@ -74,14 +82,26 @@ class Guided:
                 if (row := self._choose(pending + chosen)) is None:
                     break
                 chosen.append(row)
+            self._expect(chosen)
         return [self._pool.configs[row] for row in chosen]
 
     def tell(self, config: Config, times: Mapping[Case, float | None]) -> None:
-        (row,) = self._pool.rows([config])
+        (row,), self._known = self._pool.rows([config]), None
         speeds = self._speeds.setdefault(row, np.full(len(self._columns), np.nan))
         for case, time_us in times.items():
             if case in self._columns:
                 speeds[self._columns[case]] = 0 if time_us is None else 1 / max(time_us, SHORTEST_US)
+
+    def expected(self, config: Config) -> Mapping[Case, float] | None:
+        """The speed that a proposal may well reach on each case, relative to the leader, if a model chose it."""
+        return self._expected.pop(config, None)
+
+    def _expect(self, rows: list[int]) -> None:
+        if rows and self._fitted_at and len(self._columns) > 1:
+            (told, speeds), features = self._evidence(), self._pool.features
+            forecast = self._models[broad].forecast(features[told], broad(speeds), features[rows])
+            for row, hopes in zip(rows, np.exp(forecast.mean + HOPE * forecast.spread), strict=True):
+                self._expected[self._pool.configs[row]] = dict(zip(self._columns, hopes.tolist(), strict=True))
 
     def _choose(self, pending: list[int]) -> int | None:
         taken = {*self._speeds, *pending}
@@ -99,10 +119,18 @@ class Guided:
         if tactic is RIVAL and (local := worth * self._beside_surprises(told, speeds, candidates)).any():
             return int(candidates[local.max(axis=1).argmax()])  # a second basin may serve one case alone
         local = worth * self._within(tactic.reach, candidates, leaders)
-        return int(candidates[(local if local.any() else worth).sum(axis=1).argmax()])
+        worth = (local if local.any() else worth) / (1 + self._attention)
+        best = worth.sum(axis=1).argmax()
+        self._attention += worth[best] / (worth[best].sum() or 1) * len(self._columns)
+        return int(candidates[best])
 
     def _evidence(self) -> tuple[Rows, Floats]:
         """The rows to learn from, and their speeds relative to each case's leader."""
+        if self._known is None:
+            self._known = self._gather_evidence()
+        return self._known
+
+    def _gather_evidence(self) -> tuple[Rows, Floats]:
         told, speeds = np.array(list(self._speeds)), np.array(list(self._speeds.values()))
         fastest = np.nan_to_num(speeds).max(axis=0)
         speeds /= np.where(fastest, fastest, 1)
@@ -110,7 +138,9 @@ class Guided:
         priority = np.nan_to_num(speeds).max(axis=1)
         priority[-MEMORY // 2 :] = np.inf
         kept = np.argsort(-priority, kind="stable")[:MEMORY]
-        return told[kept], speeds[kept]
+        # A pair was skipped because the config was far behind nearby. Left unknown, it would look promising.
+        filled = [self._grid.fill(speeds[place], self._pool.allowed[told[place]]) for place in kept]
+        return told[kept], np.array(filled)
 
     def _refit(self, told: Rows, speeds: Floats) -> None:
         if len(self._speeds) >= REFIT_GROWTH * self._fitted_at:

@@ -1,8 +1,11 @@
 """What a job will do, settled before its first trial: the space, each case's incumbent, and where to start."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
+from kexp.core import events
 from kexp.core.errors import InputError, NoConfigError, suggest
 from kexp.core.experiment import Experiment
 from kexp.core.manifest import Row
@@ -11,6 +14,9 @@ from kexp.core.problem import Problem
 from kexp.core.protocols import Bench, CaseFacts
 from kexp.core.space import Space
 from kexp.tables.table import GivenTables, Table
+
+GUIDED_CAP = 400  # configs, where a guided search has no budget and never sees its gains end
+IDLE_SAMPLE = 128
 
 
 class Plan:
@@ -30,12 +36,17 @@ class Plan:
                 raise InputError(f"lookup.{axis} is no axis of the table. {suggest(axis, self.rows[0].key)}")
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
         self.seeds = self._seeds(tables.warm_start) if tables.warm_start else []
+        self.is_guided = experiment.search.is_guided
+        self.seeds += self._space_seeds() if self.is_guided else []
+        everything = self.problem.for_strategies.space.size + len(self.rows)  # incumbents may lie outside the space
+        self.budget = experiment.search.max_configs or (GUIDED_CAP if self.is_guided else everything)
         if tables.retimed:
             pairs = {
                 row.case: CaseFacts(allowed=tuple(filter(None, (row.retimed, row.incumbent)))) for row in self.rows
             }
             self.problem = replace(self.problem, space=replace(space, hints=(), runtime=()), only=_limits(pairs))
             self.seeds = list(dict.fromkeys(row.retimed for row in self.rows if row.retimed))
+            self.budget = len(self.seeds) + len(self.incumbents)
 
     def row(self, case: Case, facts: CaseFacts) -> Row:
         key = case if facts.key is None else facts.key
@@ -83,6 +94,32 @@ class Plan:
         if not entry.keys() & space.knobs.keys() or not space.is_whole(config):
             raise InputError(f"{name} sets {', '.join(entry)}, and the knobs are {', '.join(space.knobs)}")
         return config
+
+    def _space_seeds(self) -> list[Config]:
+        """A seed need not set the run-time knobs, and one that this job's space or card rules out is passed over."""
+        bases, groups = self.problem.for_strategies, self.experiment.space.seeds
+        given = [seed for group in groups if group.when.holds(self.experiment.context) for seed in group.configs]
+        seeds = [bases.space.narrow(seed) for seed in given]
+        if (
+            given
+            and not any(map(bases.space.is_whole, seeds))
+            and not self.experiment.space.selector
+            and bases.space.points is None
+        ):
+            lacking = ", ".join(knob for knob in bases.space.knobs if knob not in seeds[0])
+            events.note(f"space.seeds is not used, since a seed must set every knob. The first lacks {lacking}.")
+        return [seed for seed in seeds if seed in bases.space and bases.is_usable(seed)]
+
+    def idle_knobs(self) -> tuple[str, ...]:
+        """The knobs that have one value among the configs worth a trial, and several among those that are valid."""
+        if not self.problem.space.hints:
+            return ()
+        unhinted = replace(self.problem, space=replace(self.problem.space, hints=()))
+        worth, valid = (list(islice(one.shuffled(random.Random(0)), IDLE_SAMPLE)) for one in (self.problem, unhinted))
+        knobs = self.problem.space.knobs
+        return tuple(
+            knob for knob in knobs if len({c.get(knob) for c in worth}) == 1 < len({c.get(knob) for c in valid})
+        )
 
     def _seeds(self, table: Table) -> list[Config]:
         space = self.problem.space

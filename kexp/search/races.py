@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kexp.core.manifest import Gaps, Row
@@ -26,6 +26,8 @@ class Races:
 
     def hold_finals(self) -> None:
         challengers = finals.SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else finals.CHALLENGERS
+        rows = {row.case: row for row in self.plan.rows}
+        gaps = {gap.high: gap for gap in between.find_gaps(rows) if self.plan.experiment.search.between_keys}
         for done, row in enumerate(self.plan.rows):
             self.progress("finals", done, len(self.plan.rows))
             standing = self.standings[row.case]
@@ -35,6 +37,8 @@ class Races:
             ):
                 if self._race(row, rivals, Phase.FINAL) or not any(map(standing.has_failed, rivals)):
                     break
+            if (gap := gaps.get(row.case)) and time.monotonic() < self.deadline:
+                self._foresee(gap, rows)
 
     def fill_gaps(self) -> tuple[list[Row], Gaps | None]:
         rows = {row.case: row for row in self.plan.rows}
@@ -48,12 +52,22 @@ class Races:
             if loss > between.TOLERATED_LOSS and len(rows) < 2 * len(self.plan.rows):
                 rows[row.case], loss = row, 0.0
                 gaps += gap.halves()
+                for half in gap.halves():
+                    self._foresee(half, rows)
             losses[row.case] = loss
         if not losses:
             return list(rows.values()), None
         worst = max(losses, key=losses.__getitem__)
         report = Gaps(len(losses), round(losses[worst], 4) if losses[worst] < math.inf else None, worst)
-        return sorted(rows.values(), key=lambda row: tuple(row.case.values())), report
+        won = {case: self.standings[case].winner(row.incumbent) for case, row in rows.items()}
+        idle = between.inside_runs({case: winner.config if winner else None for case, winner in won.items()})
+        kept = (row for row in rows.values() if not (row.added and row.case in idle))
+        return sorted(kept, key=lambda row: tuple(row.case.values())), report
+
+    def _foresee(self, gap: between.Gap, rows: Mapping[Case, Row]) -> None:
+        """The cores compile for a size between the keys while the GPU holds other races."""
+        if not self.standings[gap.middle].decided:
+            self.bench.foresee(gap.middle, self._rivals(self._row_between(gap), [rows[case] for case in gap])[1])
 
     def _row_between(self, gap: between.Gap) -> Row:
         """Its incumbent takes part only if it is compiled already, like every other rival."""
@@ -63,21 +77,37 @@ class Races:
         is_compiled = row.incumbent is not None and base_of(row.incumbent) in compiled
         return row._replace(added=True, incumbent=row.incumbent if is_compiled else None)
 
+    def _rivals(self, row: Row, neighbours: Sequence[Row]) -> tuple[list[Config], list[Config]]:
+        """The entries that would be served at a size between two keys, and all that are raced there."""
+        allows = self.plan.problem.allows
+        winners = [self.standings[other.case].winner(other.incumbent) for other in neighbours]
+        served = [won.config for won in winners if won and allows(won.config, row.case)]
+        others = [config for other in neighbours for config in between.runners_up(self.standings[other.case])]
+        return served, [c for c in dict.fromkeys([row.incumbent, *served, *others]) if c and allows(c, row.case)]
+
     def _probe(self, row: Row, neighbours: Sequence[Row]) -> float | None:
         """The loss at a size that has no entry; None if it could not be timed."""
-        problem, standing = self.plan.problem, self.standings[row.case]
-        winners = [self.standings[other.case].winner(other.incumbent) for other in neighbours]
-        served = [won.config for won in winners if won and problem.allows(won.config, row.case)]
-        others = [config for other in neighbours for config in between.runners_up(self.standings[other.case])]
-        candidates = [c for c in dict.fromkeys([row.incumbent, *served, *others]) if c and problem.allows(c, row.case)]
-        for phase in (Phase.PROBE, Phase.FINAL):  # a quick look, and proper finals for what may become a key
-            trials: list[Trial] = []
-            while not trials and (rivals := [config for config in candidates if not standing.has_failed(config)]):
-                if not (trials := self._race(row, rivals, phase)) and not any(map(standing.has_failed, rivals)):
-                    return None
-            if not trials or between.loss(trials, served) <= between.TOLERATED_LOSS:
-                break
+        served, rivals = self._rivals(row, neighbours)
+        standing = self.standings[row.case]
+        needed = [config for config in rivals if config in (row.incumbent, *served) and not standing.has_failed(config)]
+        if (last := standing.decided) and last.verdict and last.phase is Phase.FINAL:
+            is_held = {*needed} <= {*last.verdict.rivals} <= {*rivals} and not standing.has_failed(last.config)
+            if is_held and (trials := self._race(row, last.verdict.rivals, Phase.FINAL)):
+                return between.loss(trials, served)
+        trials = self._race_the_sound(row, rivals, Phase.PROBE)
+        if trials and between.loss(trials, served) > between.TOLERATED_LOSS:  # it may become a key
+            leaders = between.clear_leaders(trials, served)
+            finalists = [config for config in rivals if config in needed or config in leaders]
+            trials = self._race_the_sound(row, finalists, Phase.FINAL) or self._race_the_sound(row, rivals, Phase.FINAL)
         return between.loss(trials, served) if trials else None
+
+    def _race_the_sound(self, row: Row, configs: Sequence[Config], phase: Phase) -> list[Trial]:
+        """Race again without any config that fails. There are no trials if all do, or if the time is up."""
+        standing = self.standings[row.case]
+        while rivals := [config for config in configs if not standing.has_failed(config)]:
+            if (trials := self._race(row, rivals, phase)) or not any(map(standing.has_failed, rivals)):
+                return trials
+        return []
 
     def _race(self, row: Row, rivals: Sequence[Config], phase: Phase) -> list[Trial]:
         """The rivals' trials; none if one of them failed, or if the time is up."""

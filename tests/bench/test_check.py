@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from kexp.bench.kernel.check import Expected
-from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot
+from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot, have_changed
 from kexp.core.errors import InputError
 from kexp.core.experiment import Method
 
@@ -85,9 +85,9 @@ def test_new_memory_is_poisoned():
 def test_a_snapshot_sees_a_permutation_through_a_view():
     data = torch.tensor([[1.0, float("nan"), 3.0]])
     snapshot = Snapshot(data.T)
-    assert not snapshot.changed()
+    assert have_changed([snapshot]) == [False]
     data.copy_(data.flip(1))
-    assert snapshot.changed()
+    assert have_changed([snapshot]) == [True]
     snapshot.restore()
     assert data[0, 0] == 1
 

@@ -44,6 +44,9 @@ class FakeBench:
         pairs = zip(configs, columns, strict=True)
         return [Trial(case, config, Status.OK, sum(times) / rounds, samples_us=times) for config, times in pairs]
 
+    def foresee(self, case, configs):
+        pass
+
     def confirm(self, case, config):
         return None
 

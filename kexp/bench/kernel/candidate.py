@@ -14,7 +14,7 @@ from kexp.bench.kernel.referee import Answer
 from kexp.bench.kernel.timers import TimedCall
 from kexp.bench.kernel.workloads import CaseInputs
 from kexp.core.point import Config
-from kexp.core.trial import Status
+from kexp.core.trial import Resources, Status
 
 DECOY_FACTOR = -0.5  # it changes every value and every sign, and is exact in every type
 
@@ -31,6 +31,7 @@ class Candidate:
         self.config, self.inputs, self.bind = config, inputs, bind
         self.calls = list(map(bind, inputs.draws))
         self.expected_us = 0.0
+        self.resources: Resources | None = None
         self.changed: list[int] = []
         """The places of the inputs that its last checked call changed."""
         self._keeps_its_result = False

@@ -90,6 +90,9 @@ class KernelBench:
     def cancel(self) -> None:
         self._request("cancel")
 
+    def foresee(self, case: Case, configs: Sequence[Config]) -> None:
+        self._send("foresee", case, configs)
+
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         trials: list[Trial] = self._request("race", case, configs, rounds, phase)
         return trials

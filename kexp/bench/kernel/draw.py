@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kexp.bench.kernel.memory import Snapshot, address, elements, raw, scalars_in, tensors_in
+from kexp.bench.kernel.memory import Snapshot, address, elements, have_changed, raw, scalars_in, tensors_in
 
 
 def as_arguments(made: object) -> tuple[Any, ...]:
@@ -43,7 +44,8 @@ class Draw:
 
     def changed(self, trusted: Collection[int] = ()) -> list[int]:
         """The places of the tensors that have changed. Those at trusted places are not looked at."""
-        return [place for place, kept in enumerate(self.snapshots) if place not in trusted and kept.changed()]
+        places = [place for place in range(len(self.snapshots)) if place not in trusted]
+        return list(compress(places, have_changed([self.snapshots[place] for place in places])))
 
     def undo_changes(self, trusted: Collection[int] = ()) -> list[int]:
         self.restore(places := self.changed(trusted))

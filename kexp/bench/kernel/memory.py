@@ -104,11 +104,16 @@ class Snapshot:
     """One input's memory, and a copy of it as it was built."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._live = raw(tensor)
-        self.copy = self._live.clone()
-
-    def changed(self) -> bool:
-        return not torch.equal(self._live, self.copy)
+        self.live = raw(tensor)
+        self.copy = self.live.clone()
 
     def restore(self) -> None:
-        self._live.copy_(self.copy)
+        self.live.copy_(self.copy)
+
+
+def have_changed(snapshots: Sequence[Snapshot]) -> list[bool]:
+    """Whether each input differs from its copy, with one wait for the GPU in all."""
+    flags = [(snapshot.live != snapshot.copy).any() for snapshot in snapshots]
+    on_gpu = [flag for flag in flags if flag.is_cuda]
+    answers = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
+    return [next(answers) if flag.is_cuda else bool(flag) for flag in flags]

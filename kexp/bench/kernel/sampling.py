@@ -1,16 +1,20 @@
 """How many samples a config deserves. Plain numbers in, plain numbers out."""
 
 import math
-from collections.abc import Sequence
-from statistics import fmean, median
+from collections.abc import Callable, Sequence
+from statistics import fmean, median, median_low, stdev
 from typing import NamedTuple
 
 BEHIND = 1.15  # times the leader's time; steady load alone can slow the clock by 12%
 CLOSE = 1.02  # only a contender's time is worth narrowing down
+STALL = 1.08  # one draw that lags the others by this much would cost a contender its place
 MIN_SAMPLES = 3
 MAX_SAMPLES = 24
 PRECISION = 0.005  # enough to pick finalists, who are timed again
 PATIENCE_US = 50_000  # a kernel this slow is not noisy, and the interpreter's times mean little
+MIN_ROUNDS = 5
+STANDARD_ERRORS = 4.6  # 99% for five rounds. It is kept for more, which makes up for looking after each of them.
+LEVEL = math.log(1.005)  # the least gain that replaces an incumbent
 
 Rounds = Sequence[Sequence[float]]
 """Each round holds one sample of every draw."""
@@ -18,34 +22,73 @@ Rounds = Sequence[Sequence[float]]
 
 class Reading(NamedTuple):
     time_us: float
-    first_draw_us: float
+    draws_us: tuple[float, ...]
 
 
-NO_LEADER = Reading(math.inf, math.inf)
+NO_LEADER = Reading(math.inf, (math.inf,))
+
+
+def take_samples(sample: Callable[[slice], list[float]], leader: Reading, spills: bool) -> Reading:
+    """Time a config on one case. `sample` times each of those draws once.
+
+    One slow sample may be a stall, so it is taken again, unless register spills explain it.
+    """
+    first = sample(slice(1))
+    if is_behind(first[0], leader) and not spills:
+        first = min(first, sample(slice(1)))
+    if is_behind(first[0], leader):
+        return read([first])
+    rounds = [first + sample(slice(1, None))]
+    while not is_enough(rounds, leader):
+        rounds.append(sample(slice(None)))
+    return read(rounds)
 
 
 def read(rounds: Rounds) -> Reading:
-    """The mean over draws of each draw's median: draws differ for real, and repeats only by accident."""
-    medians = [median(repeats) for repeats in zip(*rounds, strict=True)]
-    return Reading(fmean(medians), medians[0])
+    """The mean over draws of each draw's median: draws differ for real, and repeats only by accident.
+
+    Of two middle samples the lower counts, since a stall only ever adds time.
+    """
+    medians = tuple(map(median_low, zip(*rounds, strict=True)))
+    return Reading(fmean(medians), medians)
 
 
 def average(rounds: Rounds, takes_mean: bool) -> float:
-    return fmean(map(fmean, rounds)) if takes_mean else read(rounds).time_us
+    return fmean(map(fmean if takes_mean else median, zip(*rounds, strict=True)))
 
 
-def is_behind(first_sample_us: float, leader: Reading) -> bool:
-    """Whether one sample of the first draw already rules a config out. Most configs end here."""
-    return first_sample_us > BEHIND * max(leader)
+def is_behind(first_draw_us: float, leader: Reading) -> bool:
+    """Whether the first draw already rules a config out. Most configs end here."""
+    return first_draw_us > BEHIND * max(leader.time_us, leader.draws_us[0])
 
 
 def is_enough(rounds: Rounds, leader: Reading) -> bool:
     samples = sum(map(len, rounds))
+    if len(rounds) == 1 and _may_have_stalled(rounds[0], leader):
+        return False
     if sum(map(sum, rounds)) > PATIENCE_US or samples >= MAX_SAMPLES:
         return True
     if samples < MIN_SAMPLES:
         return False
     return read(rounds).time_us > CLOSE * leader.time_us or (len(rounds) > 1 and _relative_error(rounds) <= PRECISION)
+
+
+def is_decided(rivals: Sequence[Rounds]) -> bool:
+    """Whether more rounds of a race could change neither its leader nor the fate of the first rival, the incumbent."""
+    if len(rivals) < 2 or len(rivals[0]) < MIN_ROUNDS:
+        return False
+    logs = [[math.log(sum(draws)) for draws in rounds] for rounds in rivals]
+    leader = min(logs, key=sum)
+    lags = [[ours - theirs for ours, theirs in zip(rival, leader, strict=True)] for rival in logs]
+    bounds = [(fmean(lag), STANDARD_ERRORS * stdev(lag) / math.sqrt(len(lag))) for lag in lags]
+    return abs(bounds[0][0] - LEVEL) > bounds[0][1] and all(lag - margin > -LEVEL for lag, margin in bounds)
+
+
+def _may_have_stalled(samples: Sequence[float], leader: Reading) -> bool:
+    if leader == NO_LEADER:
+        return True
+    lags = [ours / theirs for ours, theirs in zip(samples, leader.draws_us, strict=False) if theirs]
+    return bool(lags) and max(lags) > STALL * median_low(lags)
 
 
 def _relative_error(rounds: Rounds) -> float:

@@ -43,6 +43,7 @@ class Scheduler:
         self.pool = CompilePool(experiment.kernel, compilers, limits_s)
         self._last_discovery: tuple[int | None, float] = None, 0.0  # in which process, and how long it took
         self._prepared: set[Case] = set()
+        self._foreseen: dict[tuple[Case, Config], asyncio.Task[None]] = {}
         self._one_preparation = asyncio.Lock()
         # With configs queued at a lock of their own, discovery, which compilers wait for, is always next in line.
         self._one_call = asyncio.Lock()
@@ -72,10 +73,16 @@ class Scheduler:
             await self._measure(config, [case for case in cases if not faults[case]], emit, trusted=has_died)
         return ConfigDurations(compiled - submitted, time.monotonic() - started)
 
+    async def foresee(self, case: Case, configs: Sequence[Config]) -> None:
+        """A new size may need new kernels, which the worker would compile one by one."""
+        for config in configs:
+            if (case, config) not in self._foreseen:
+                self._foreseen[case, config] = asyncio.create_task(self._compile_for(config, case))
+        await asyncio.gather(*(self._foreseen[case, config] for config in configs))
+
     async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
-        if phase is Phase.PROBE:  # a new size may need new kernels, which the worker would compile one by one
-            needs = [(await self._discover(config, [case]))[0].get(case, ()) for config in configs]
-            await asyncio.gather(*(self.pool.compile(build) for builds in needs for build in builds))
+        if phase is Phase.PROBE:
+            await self.foresee(case, configs)
         try:
             trials: list[Trial] = await self._call("race", case, configs, rounds, phase, on_item=self._warn)
         except Fault as fault:
@@ -148,6 +155,10 @@ class Scheduler:
                 self._discovers = False
                 self._warn("run() keeps results from one call to the next, so its configs compile one at a time")
             self._discovery_is_cleared = True
+
+    async def _compile_for(self, config: Config, case: Case) -> None:
+        needs, _ = await self._discover(config, [case])
+        await asyncio.gather(*map(self.pool.compile, needs.get(case, ())))
 
     async def _discover(self, config: Config, cases: Sequence[Case]) -> tuple[dict[Case, list[Build]], bool]:
         """What each case needs compiled, and whether the attempt crashed. That is no trial: the data was garbage."""

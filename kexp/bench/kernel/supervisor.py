@@ -85,6 +85,8 @@ class _JobServer:
                     self._spawn(
                         self._reply(scheduler.try_config(config, cases, partial(self._send, "trial")), "durations")
                     )
+                case "foresee", *arguments:
+                    self._spawn(scheduler.foresee(*arguments))
                 case "race", *arguments:
                     self._spawn(self._reply(scheduler.race(*arguments)))
                 case "confirm", *arguments:

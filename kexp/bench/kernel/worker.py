@@ -19,6 +19,7 @@ from kexp.bench.kernel.compiler import Build, Discovery
 from kexp.bench.kernel.draw import Draw, as_arguments
 from kexp.bench.kernel.faults import Stage, device_works, one_line
 from kexp.bench.kernel.reporter import Reporter
+from kexp.bench.kernel.resources import heaviest, watching_launches
 from kexp.bench.kernel.source import KernelFile
 from kexp.bench.kernel.target import Target
 from kexp.bench.kernel.timers import DeviceTimer, WallTimer
@@ -106,13 +107,10 @@ class Worker:
     def _measure(self, config: Config, case: Case, thorough: bool) -> Trial:
         leader = self._leaders.get(case, sampling.NO_LEADER)
         with self._candidate(config, case, thorough) as candidate:
-            rounds = [self._sample(candidate, slice(1))]
-            if not sampling.is_behind(rounds[0][0], leader):
-                rounds[0] += self._sample(candidate, slice(1, None))
-                while not sampling.is_enough(rounds, leader):
-                    rounds.append(self._sample(candidate))
-        self._leaders[case] = min(leader, reading := sampling.read(rounds))
-        return Trial(case, config, Status.OK, round(reading.time_us, 3))
+            spills = bool(candidate.resources and candidate.resources.spills)
+            reading = sampling.take_samples(partial(self._sample, candidate), leader, spills)
+        self._leaders[case] = min(leader, reading)
+        return Trial(case, config, Status.OK, round(reading.time_us, 3), resources=candidate.resources)
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         self.prepare(case)
@@ -127,6 +125,8 @@ class Worker:
                 for candidate in candidates[first:] + candidates[:first]:
                     repeats = [self._sample(candidate) for _ in range(method.repeats)]
                     samples[candidate] += [list(map(fmean, zip(*repeats, strict=True)))] * (number >= 0)
+                if not method.rounds and sampling.is_decided([samples[one] for one in candidates[: len(configs)]]):
+                    break
         times_us = {
             candidate: round(sampling.average(taken, method.takes_mean), 3) for candidate, taken in samples.items()
         }
@@ -136,7 +136,13 @@ class Worker:
         }
         return [
             Trial(
-                case, config, Status.OK, times_us[candidate], samples_us=rounds_us[candidate], baseline_us=baseline_us
+                case,
+                config,
+                Status.OK,
+                times_us[candidate],
+                samples_us=rounds_us[candidate],
+                baseline_us=baseline_us,
+                resources=candidate.resources,
             )
             for config, candidate in zip(configs, times_us, strict=True)
         ]
@@ -151,7 +157,9 @@ class Worker:
         inputs = self._inputs.get(case)
         self._reporter.enter(Stage.RUN, config)
         candidate = Candidate(config, inputs, partial(self._call, config, case))
-        candidate.check(thorough)
+        with watching_launches() as kernels:
+            candidate.check(thorough)
+        candidate.resources = heaviest(kernels)
         return candidate
 
     def _baseline(self, case: Case) -> Candidate | None:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from kexp.bench.kernel.draw import Draw, as_arguments
 from kexp.bench.kernel.faults import is_out_of_memory
-from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot, address, is_poison, raw, tensors_in
+from kexp.bench.kernel.memory import PoisonedAllocations, Snapshot, address, have_changed, is_poison, raw, tensors_in
 from kexp.bench.kernel.outputs import is_inexact
 from kexp.bench.kernel.referee import Answer, Referee
 from kexp.bench.kernel.source import KernelFile
@@ -82,9 +83,9 @@ class InputCache:
 
     def undo_changes(self) -> None:
         """A write may have strayed into any case, and the next config must not meet it."""
-        for snapshot in {snapshot for inputs in self._built.values() for snapshot in inputs.draws[0].snapshots}:
-            if snapshot.changed():
-                snapshot.restore()
+        snapshots = list({snapshot for inputs in self._built.values() for snapshot in inputs.draws[0].snapshots})
+        for snapshot in compress(snapshots, have_changed(snapshots)):
+            snapshot.restore()
 
     def _with_room(self, build: Callable[[], CaseInputs]) -> CaseInputs:
         try:
@@ -121,7 +122,11 @@ class InputCache:
         self, function: str, extra: dict[str, Any], case: dict[str, Any], label: object, poisoning: PoisonedAllocations
     ) -> Any:
         # Seeded by what is built and not by when, so that a replaced worker builds the same.
-        torch.manual_seed(zlib.crc32(json.dumps([self._experiment.seed, label]).encode()))
+        seed = zlib.crc32(json.dumps([self._experiment.seed, label]).encode())
+        # torch.manual_seed would also record a traceback for each kind of device that is absent, in 3 ms.
+        torch.default_generator.manual_seed(seed)
+        if self.offered["device"] == "cuda":
+            torch.cuda.manual_seed(seed)
         with poisoning:
             return self._source.bind(function, (), self.offered | extra, case)()
 

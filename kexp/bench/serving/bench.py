@@ -96,6 +96,9 @@ class ServingBench:
             self._runner.run(stop(self._work))
         self._work, self._done = None, deque()
 
+    def foresee(self, case: Case, configs: Sequence[Config]) -> None:
+        """A server that started now would disturb the one that is being measured."""
+
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         """Two servers cannot share a GPU, so rivals do not take turns. Each is started once, for all the loads."""
         self.cancel()

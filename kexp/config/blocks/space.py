@@ -8,14 +8,14 @@ from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, suggest
 from kexp.core.fields import Fields, unquote
 from kexp.core.point import Config, flatten, point
-from kexp.core.space import Grid, Space
+from kexp.core.space import Grid, Seeds, Space
 
 BRANCH_KEYS = ("knobs", "constraints", "hints")
 MAX_SWEPT = 1000
 
 
 def parse_space(content: object) -> Space:
-    fields = Fields(content, "space", ("name", *BRANCH_KEYS, "branches", "runtime", "default", "skip"))
+    fields = Fields(content, "space", ("name", *BRANCH_KEYS, "branches", "runtime", "default", "skip", "seeds"))
     common, branches = _knobs(fields), fields.section("branches")
     if len(branches.values) > 1:
         raise InputError(
@@ -30,6 +30,7 @@ def parse_space(content: object) -> Space:
         hints=_conditions(parts, "hints"),
         runtime=tuple(map(str, fields.sequence("runtime"))),
         selector=selector,
+        seeds=tuple(map(_seeds, fields.sequence("seeds"))),
     )
     for name in space.runtime:
         if name == selector or name not in _every_knob(fields):
@@ -47,6 +48,15 @@ def parse_space(content: object) -> Space:
 
 def parse_config(content: object, path: str) -> Config:
     return point({name: unquote(value) for name, value in flatten(Fields(content, path).values).items()})
+
+
+def _seeds(content: object) -> Seeds:
+    """One config, or several under a condition."""
+    if "when" not in Fields(content, "each of space.seeds").values:
+        return Seeds((parse_config(content, "space.seeds"),))
+    group = Fields(content, "space.seeds", ("when", "configs"))
+    configs = tuple(parse_config(seed, "space.seeds") for seed in group.sequence("configs"))
+    return Seeds(configs, Constraint(str(group.get("when"))))
 
 
 def _skipping(content: object) -> Constraint:

@@ -32,7 +32,8 @@ def parse_search(root: Fields, space: Space, between_keys: bool) -> Search:
         raise InputError(rule, key="strategy.configs")
     if name == "grid" and max_configs is None and space.size > MAX_GRID:
         raise InputError(f"a grid of {space.size:,} configs is past the limit of {MAX_GRID:,}. Set budget.configs.")
-    max_configs = max_configs or (None if name in EXHAUSTIVE else default_budget)
+    stops_itself = name in EXHAUSTIVE or (name == "guided" and not is_serving)
+    max_configs = max_configs or (None if stops_itself else default_budget)
     return Search(name, _listed_configs(strategy, space, is_serving), max_configs, max_seconds, between_keys)
 
 

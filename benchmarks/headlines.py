@@ -1,0 +1,102 @@
+"""The README's GPU figures, in one command. It needs an H100, since some are set against recordings of that card.
+
+python benchmarks/headlines.py                                      # all of them, in about six minutes
+python benchmarks/headlines.py tables --against ../older_checkout   # the MoE tables, beside another version's
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import against_torch
+import mla_vs_vllm
+from common import RECORDINGS, cold_run
+
+import kexp
+from kexp.bench.recording import Recording
+from kexp.core.standings import Standings
+from kexp.results.run import Run
+
+ROOT = Path(__file__).parent.parent
+MIXTRAL_TP4 = ("kernel=fused_moe", "model=mixtral_8x7b", "model.tp=4")
+MIXTRAL_TP8_ON_VLLM = ("kernel=vllm_moe", "model=mixtral_8x7b", "model.tp=8")
+
+
+def tables(out: Path, options: argparse.Namespace) -> None:
+    package = [f"kernel.package={options.vllm}"] * bool(options.vllm)
+    for name, words in {"own": MIXTRAL_TP4, "vllm": (*MIXTRAL_TP8_ON_VLLM, *package)}.items():
+        folders = [out / f"{name}{number}" for number in range(options.repeats)]
+        seconds = [cold_run(*words, f"out={folder}") for folder in folders]
+        print(f"{' '.join(words[:3])}: {median(seconds):.1f} s, the median of", *(f"{one:.1f}" for one in seconds))
+        if words == MIXTRAL_TP4:
+            print("  on vLLM's kernel, behind the best of all configs by", *map(behind_recorded_best, folders))
+        if options.against:
+            other_s = cold_run(*words, f"out={(other := out / f'{name}_other')}", checkout=options.against)
+            print(f"  {median(seconds) / other_s:.2f} of the other version's {other_s:.1f} s")
+            print("  against its table:", race(words, folders[seconds.index(median(seconds))], other))
+
+
+def behind_recorded_best(folder: Path) -> str:
+    table, ratios = Run.read(folder).table, []
+    for case, standing in Standings(Recording(RECORDINGS / "moe_mixtral_tp4.csv.gz").trials).items():
+        entry, times = table.lookup(**case), standing.ranking()
+        own = next((trial.time for trial in times if trial.config.items() <= entry.items()), float("inf"))
+        ratios.append(own / times[0].time)
+    return f"{geometric_mean(ratios) - 1:.2%}"
+
+
+def race(words: tuple[str, ...], folder: Path, other: Path) -> str:
+    """Each of the other table's keys is timed with both entries in turns."""
+    sizes = ",".join(str(row.case["M"]) for row in Run.read(other).entries)
+    both = f"retime={folder}", f"incumbent={other}", f"cases.M=[{sizes}]", "timing.rounds=10"
+    kexp.run(*words, *both, "tracking.enabled=false", f"out={folder}_raced")
+    run = Run.read(Path(f"{folder}_raced"))
+    ratios = {
+        row.case["M"]: times[row.retimed].time / times[row.incumbent].time
+        for row in run.manifest.rows
+        if (times := run.standings[row.case].latest)
+    }
+    worst = max(ratios, key=ratios.__getitem__)
+    return f"{geometric_mean(ratios.values()) - 1:+.2%} in time, and {ratios[worst] - 1:+.2%} at worst, at M={worst}"
+
+
+def mla(out: Path, _: argparse.Namespace) -> None:
+    for tp in (8, 1):
+        seconds = cold_run("kernel=mla_decode", "model=deepseek_v3", f"model.tp={tp}", f"out={out}/tp{tp}")
+        print(f"Tuned in {seconds:.1f} s")
+        mla_vs_vllm.compare(Run.read(out / f"tp{tp}"))
+
+
+def grouped(out: Path, _: argparse.Namespace) -> None:
+    cold_run("-m", "kernel=grouped_gemm", "kernel.mode=forward,dX,dW", "model=qwen3_30b_a3b,llama4_scout", f"out={out}")
+    against_torch.main([out])
+
+
+def graphs(out: Path, _: argparse.Namespace) -> None:
+    cold_run(str(ROOT / "experiments/gnn_ops"), f"out={out}")
+    against_torch.main([out])
+
+
+FIGURES: dict[str, Callable[[Path, argparse.Namespace], None]] = {f.__name__: f for f in (tables, mla, grouped, graphs)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("figures", nargs="*", help=f"any of {', '.join(FIGURES)}")
+    parser.add_argument("--vllm", type=Path, help="vLLM's source, if it is not installed")
+    parser.add_argument("--against", type=Path, help="a checkout of another version of kexp")
+    parser.add_argument("--repeats", type=int, default=3, choices=(1, 3, 5))
+    parser.add_argument("--out", type=Path, help="a new folder in which to keep the runs")
+    options = parser.parse_args()
+    if unknown := set(options.figures) - set(FIGURES):
+        parser.error(f"there is no figure named {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.figures or FIGURES:
+            print(f"\n## {name}\n", flush=True)
+            FIGURES[name]((options.out or Path(scratch)).absolute() / name, options)
+
+
+if __name__ == "__main__":
+    main()
