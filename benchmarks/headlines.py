@@ -41,7 +41,7 @@ def tables(out: Path, options: argparse.Namespace) -> None:
 def behind_recorded_best(folder: Path) -> str:
     table, ratios = Run.read(folder).table, []
     for case, standing in Standings(Recording(RECORDINGS / "moe_mixtral_tp4.csv.gz").trials).items():
-        entry, times = table.lookup(**case), standing.ranking()
+        entry, times = table.lookup(**case).config, standing.ranking()
         own = next((trial.time for trial in times if trial.config.items() <= entry.items()), float("inf"))
         ratios.append(own / times[0].time)
     return f"{geometric_mean(ratios) - 1:.2%}"

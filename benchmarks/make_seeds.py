@@ -1,6 +1,6 @@
 """Seeds for a space: the few configs that together come nearest to the best on every case of some earlier results.
 
-python benchmarks/make_seeds.py benchmarks/recordings/moe_*.csv.gz outputs/a_finished_run
+python benchmarks/make_seeds.py benchmarks/recordings/{,seeds/}moe_*.csv.gz outputs/a_finished_run
 
 It prints the `seeds:` block of a file in conf/space/. Each source is a recording, or a folder of finished runs.
 """

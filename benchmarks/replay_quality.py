@@ -53,7 +53,7 @@ def replay(recording: Recording, search: Search, seed: int, seeds: Sequence[Conf
 
 
 def seeds_without(path: Path) -> list[Config]:
-    others = [other for other in sorted(RECORDINGS.glob("moe_*.csv.gz")) if other.name != path.name]
+    others = [other for other in sorted(RECORDINGS.rglob("moe_*.csv.gz")) if other.name != path.name]
     return cover(list(losses_in(others)), COUNT) if path.name.startswith("moe_") else []
 
 

@@ -48,3 +48,35 @@ hints:
     * (BLOCK_SIZE_K * (BLOCK_SIZE_M + BLOCK_SIZE_N) if product == 'forward'
     else BLOCK_SIZE_N * (BLOCK_SIZE_M + BLOCK_SIZE_K) if product == 'dX'
     else BLOCK_SIZE_M * (BLOCK_SIZE_N + BLOCK_SIZE_K)) <= hardware.shared_memory
+# Made by benchmarks/make_seeds.py, from H100 runs of Qwen3 30B.
+seeds:
+  - when: mode == 'forward'
+    configs:
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 256, BLOCK_SIZE_K: 64, num_warps: 8, num_stages: 4, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 3, use_tma_load_x: true, use_tma_load_w: true, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 64, num_warps: 4, num_stages: 3, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 3, use_tma_load_x: false, use_tma_load_w: true, use_tma_load_dy: false, use_tma_store: true, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 256, BLOCK_SIZE_K: 64, num_warps: 8, num_stages: 3, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: true, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 256, BLOCK_SIZE_K: 64, num_warps: 8, num_stages: 4, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: true, flatten: false, gather_first: false}
+  - when: mode in ['dX', 'backward']
+    configs:
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 8, num_stages: 4, use_tma_load_x: false, use_tma_load_w: true, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 64, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 8, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 4, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 128, num_warps: 8, num_stages: 4, use_tma_load_x: false, use_tma_load_w: true, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 8, num_stages: 4, use_tma_load_x: false, use_tma_load_w: true, use_tma_load_dy: false, use_tma_store: true, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 64, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 128, num_warps: 8, num_stages: 3, use_tma_load_x: false, use_tma_load_w: false, use_tma_load_dy: false, use_tma_store: false, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 128, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 8, num_stages: 3, use_tma_load_x: false, use_tma_load_w: true, use_tma_load_dy: true, use_tma_store: false, flatten: true, gather_first: false}
+  - when: mode in ['dW', 'backward']
+    configs:
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 5, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 4, num_stages: 3, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: false, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 4, num_stages: 5, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 6, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 256, num_warps: 8, num_stages: 7, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: false, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 64, BLOCK_SIZE_K: 256, num_warps: 4, num_stages: 2, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: false, flatten: false, gather_first: false}
+      - {BLOCK_SIZE_M: 16, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 4, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}
+      - {BLOCK_SIZE_M: 32, BLOCK_SIZE_N: 128, BLOCK_SIZE_K: 128, num_warps: 4, num_stages: 4, use_tma_load_x: true, use_tma_load_w: false, use_tma_load_dy: true, use_tma_store: true, flatten: true, gather_first: false}

@@ -13,3 +13,15 @@ constraints:
     <= hardware.shared_memory
   - BLOCK_M * BLOCK_N <= 128 * 32 * num_warps
 default: {BLOCK_M: 128, BLOCK_N: 128, BLOCK_K: 64, GROUP_M: 8, num_warps: 4, num_stages: 3}
+# Made by benchmarks/make_seeds.py, from an H100 run at the default shape.
+seeds:
+  - {BLOCK_M: 64, BLOCK_N: 32, BLOCK_K: 128, GROUP_M: 1, num_warps: 4, num_stages: 6}
+  - {BLOCK_M: 128, BLOCK_N: 256, BLOCK_K: 64, GROUP_M: 8, num_warps: 8, num_stages: 3}
+  - {BLOCK_M: 128, BLOCK_N: 64, BLOCK_K: 64, GROUP_M: 8, num_warps: 8, num_stages: 5}
+  - {BLOCK_M: 16, BLOCK_N: 32, BLOCK_K: 256, GROUP_M: 1, num_warps: 4, num_stages: 5}
+  - {BLOCK_M: 64, BLOCK_N: 32, BLOCK_K: 128, GROUP_M: 1, num_warps: 8, num_stages: 5}
+  - {BLOCK_M: 128, BLOCK_N: 256, BLOCK_K: 64, GROUP_M: 1, num_warps: 8, num_stages: 4}
+  - {BLOCK_M: 64, BLOCK_N: 128, BLOCK_K: 64, GROUP_M: 8, num_warps: 8, num_stages: 5}
+  - {BLOCK_M: 16, BLOCK_N: 32, BLOCK_K: 256, GROUP_M: 8, num_warps: 4, num_stages: 4}
+  - {BLOCK_M: 64, BLOCK_N: 32, BLOCK_K: 256, GROUP_M: 1, num_warps: 8, num_stages: 4}
+  - {BLOCK_M: 16, BLOCK_N: 64, BLOCK_K: 256, GROUP_M: 1, num_warps: 4, num_stages: 4}

@@ -19,3 +19,10 @@ def test_a_slow_start_is_forgotten():
     for _ in range(RECENT):
         pace.note(ConfigDurations(0.5, 0.125))
     assert pace.capacity == 7
+
+
+def test_one_slow_compile_among_shared_ones_keeps_the_pipeline_deep():
+    pace = PipelineDepth(compilers=15)
+    for compiling_s in (0, 0, 0, 1):
+        pace.note(ConfigDurations(compiling_s, 0.125))
+    assert pace.capacity == 11

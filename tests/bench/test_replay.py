@@ -1,31 +1,37 @@
 import json
+from importlib import import_module
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 import pytest
-from helpers import MIXTRAL, QUIET, RECORDINGS, table, trials
+from helpers import MIXTRAL, QUIET, RECORDINGS, ROOT, table, trials
 
 from kexp.bench.recording import Recording
 from kexp.core.errors import InputError
-from kexp.core.standings import Standings
+from kexp.core.experiment import Search
 
 SMALL = "case.n,config.B,status,time_us,incumbent\n1,8,ok,2.5,1\n1,16,ok,2,0\n2,8,ok,4,1\n2,32,wrong,,0\n"
 
 
+@pytest.fixture
+def quality(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return import_module("replay_quality")
+
+
+def default_searches(quality, path):
+    recording, seeds = Recording(path), quality.seeds_without(path)
+    return [quality.replay(recording, Search("guided"), seed, seeds) for seed in quality.SEEDS]
+
+
 @pytest.mark.parametrize(
-    ("name", "mean_limit", "worst_limit"),
-    [("moe_mixtral_tp4", 1.006, 1.05), ("moe_qwen3_30b_tp2", 1.006, 1.05), ("mla_128_heads", 1.04, None)],
+    ("name", "loss", "configs"),
+    [("moe_mixtral_tp4", 0.006, 48), ("moe_qwen3_30b_tp2", 0.006, 48), ("mla_128_heads", 0.02, 400)],
 )
-def test_the_default_search_comes_near_the_recorded_best(cli, name, mean_limit, worst_limit):
-    recording = Recording(path := RECORDINGS / f"{name}.csv.gz")
-    best = [standing.ranking()[0].time for standing in Standings(recording.trials).values()]
-    slowdowns = []
-    for seed in range(5):
-        cli("run", f"replay={path}", f"seed={seed}", f"out={seed}", QUIET)
-        assert len({json.dumps(trial["config"]) for trial in trials(str(seed))}) == 96
-        slowdowns.append([entry["time_us"] / low for entry, low in zip(table(str(seed))["entries"], best, strict=True)])
-    assert fmean(map(geometric_mean, slowdowns)) <= mean_limit
-    assert worst_limit is None or fmean(map(max, slowdowns)) <= worst_limit
+def test_the_default_search_comes_near_the_recorded_best(quality, name, loss, configs):
+    outcomes = default_searches(quality, RECORDINGS / f"{name}.csv.gz")
+    assert fmean(outcome.mean_loss for outcome in outcomes) <= loss
+    assert max(outcome.configs for outcome in outcomes) <= configs
 
 
 def test_a_replay_is_labelled_and_starts_from_the_incumbents(cli):

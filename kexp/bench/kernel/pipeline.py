@@ -26,8 +26,8 @@ class PipelineDepth:
 
     @property
     def capacity(self) -> int:
-        """By Little's law, as many must be compiling as the GPU times while one compiles."""
-        compiling_s = sum(durations.compiling_s for durations in self._recent)
+        """As many must be compiling as the GPU times during a slow compile, or the search ends waiting for one."""
+        compiling_s = max((durations.compiling_s for durations in self._recent), default=0)
         timing_s = sum(durations.timing_s for durations in self._recent)
-        needed = math.ceil(compiling_s / timing_s) if timing_s else self._compilers
+        needed = math.ceil(len(self._recent) * compiling_s / timing_s) if timing_s else self._compilers
         return min(self._compilers, needed) + IN_HAND

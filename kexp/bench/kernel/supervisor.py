@@ -4,19 +4,22 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from threading import Thread
 from typing import Any, NoReturn
 
 from kexp.core.errors import KexpError
 from kexp.core.experiment import Experiment
 from kexp.core.processes import write_output_to
+
+SWITCH_INTERVAL_S = 0.0005
 
 
 def serve(connection: Connection) -> None:
@@ -46,23 +49,23 @@ def _import_everything() -> None:
     gc.disable()
     import triton  # noqa: F401
 
-    chores = [] if os.environ["TRITON_INTERPRET"] == "1" else [Thread(target=_warm_triton)]
-    for chore in chores:
-        chore.start()
-    import kexp.bench.kernel.scheduler  # noqa: F401
-
-    for chore in chores:
-        chore.join()
+    # Triton hashes its library and builds a C helper. Both wait outside the GIL, so torch's import hides them, provided
+    # that it lets them in often: the hash takes the GIL back after each of its many reads.
+    usual_interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    with ThreadPoolExecutor() as chores:  # it keeps their errors, which the worker will meet too, and report
+        if os.environ["TRITON_INTERPRET"] != "1":
+            chores.submit(_warm_triton)
+        import kexp.bench.kernel.scheduler  # noqa: F401
+    sys.setswitchinterval(usual_interval_s)
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
 
 
 def _warm_triton() -> None:
-    """Hash Triton's library and build its C helper. Both wait outside the GIL, so torch's import hides them."""
-    with suppress(Exception):  # the worker will meet the same trouble, and report it
-        import_module("triton.runtime.cache").triton_key()
-        import_module("triton.backends.nvidia.driver").CudaUtils()
-        import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch imports it
+    import_module("triton.runtime.cache").triton_key()
+    import_module("triton.backends.nvidia.driver").CudaUtils()
+    import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch imports it
 
 
 class _JobServer:
