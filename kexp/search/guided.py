@@ -1,4 +1,4 @@
-"""The default strategy: Bayesian optimisation of every case at once, by four tactics that take turns.
+"""The default strategy: Bayesian optimisation of every case at once, by several tactics that take turns.
 
 A kernel's times span a factor of twenty, the last percent matters, and the best config often stands beside a cliff.
 No one model sees all three, so each tactic looks at the times in its own way.
@@ -53,8 +53,12 @@ REFINE = Tactic(sharp, optimism=0.5)  # wins the last percent
 EXPLORE = Tactic(broad, optimism=2.0, reach=3)  # follows the trends that slow configs reveal, to a better basin
 PROBE = Tactic(broad, optimism=None, reach=1)  # tries the steps that a model wrongly writes off beside a cliff
 RIVAL = Tactic(broad, optimism=None)  # steps on from a config that did better than the model can explain
+POLISH = Tactic(sharp, optimism=1.0, reach=1)  # looks around the leaders that seeds gave
 EARLY_TURNS, TURNS = (REFINE, EXPLORE, EXPLORE, PROBE), (REFINE, EXPLORE, RIVAL, PROBE)
 EARLY = 40  # until this many configs, the model explains too little for a surprise to mean much
+SEEDED_TURNS = (REFINE, POLISH, EXPLORE, POLISH)
+SEEDED = 12  # this many configs that were given, and not proposed, have done the early exploring
+SEEDED_UNTIL = 48  # configs; a search that goes on longer has found that its seeds do not hold
 
 
 class Guided:
@@ -64,9 +68,8 @@ class Guided:
         self._speeds: dict[int, Floats] = {}  # by row, then case: 1/time, 0 for a failure, NaN for no trial
         self._models = {tactic.score: Surrogate(len(space.knobs)) for tactic in TURNS}
         self._fitted_at = 0
-        self._attention = np.zeros(
-            len(space.cases)
-        )  # each case's share in the proposals so far, where an even one is 1
+        self._proposed = 0
+        self._attention = np.zeros(len(space.cases))  # each case's share in the proposals, where an even one is 1
         self._known: tuple[Rows, Floats] | None = None
         self._grid = CaseGrid(space.cases)
         self._expected: dict[Config, dict[Case, float]] = {}
@@ -82,6 +85,7 @@ class Guided:
                 if (row := self._choose(pending + chosen)) is None:
                     break
                 chosen.append(row)
+                self._proposed += 1
             self._expect(chosen)
         return [self._pool.configs[row] for row in chosen]
 
@@ -114,7 +118,7 @@ class Guided:
         nearby = [row for centre in [*leaders, *pending] for row in self._pool.neighbours(centre) if row not in taken]
         candidates = np.unique(sample + nearby)
         self._refit(told, speeds)
-        tactic = (EARLY_TURNS if len(taken) < EARLY else TURNS)[len(taken) % len(TURNS)]
+        tactic = self._tactic(len(taken))
         worth = self._worth(tactic, [*told, *pending], speeds, candidates)
         if tactic is RIVAL and (local := worth * self._beside_surprises(told, speeds, candidates)).any():
             return int(candidates[local.max(axis=1).argmax()])  # a second basin may serve one case alone
@@ -123,6 +127,11 @@ class Guided:
         best = worth.sum(axis=1).argmax()
         self._attention += worth[best] / (worth[best].sum() or 1) * len(self._columns)
         return int(candidates[best])
+
+    def _tactic(self, taken: int) -> Tactic:
+        is_seeded = taken - self._proposed >= SEEDED and taken < SEEDED_UNTIL
+        turns = SEEDED_TURNS if is_seeded else EARLY_TURNS if taken < EARLY else TURNS
+        return turns[taken % len(turns)]
 
     def _evidence(self) -> tuple[Rows, Floats]:
         """The rows to learn from, and their speeds relative to each case's leader."""
