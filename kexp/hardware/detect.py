@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from kexp.hardware.amd import amd_cards
+from kexp.hardware.cuda_order import fastest_first
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Gpu:
     vendor: str = "nvidia"
     clock_mhz: int | None = None
     sms: int | None = None
+    slices: tuple["Gpu", ...] = ()
+    """The MIG slices of a card that is divided. CUDA sees those, and never the card."""
 
 
 def visible_gpus() -> list[Gpu]:
@@ -31,8 +34,8 @@ def visible_gpus() -> list[Gpu]:
         gpus = list(_readable(nvml)) if nvml else []
     if not gpus:
         return [Gpu(**card) for card in amd_cards()]
-    listing = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return gpus if listing is None else list(_listed(gpus, listing))
+    gpus, listing = _in_cuda_order(gpus), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [gpu.slices[0] if gpu.slices else gpu for gpu in (gpus if listing is None else _listed(gpus, listing))]
 
 
 def used_bytes(uuids: Sequence[str]) -> list[int]:
@@ -45,10 +48,23 @@ def driver_version() -> str | None:
         return str(nvml.nvmlSystemGetDriverVersion()) if nvml else None
 
 
+def _in_cuda_order(gpus: list[Gpu]) -> list[Gpu]:
+    """NVML numbers cards by their PCI address. By default CUDA does so only among cards of one kind."""
+    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.name for gpu in gpus}) == 1:
+        return gpus
+    places = {uuid: place for place, uuid in enumerate(fastest_first())}
+    ranked = sorted(gpus, key=lambda gpu: (places.get(gpu.uuid, len(places)), -(gpu.sms or 0) * (gpu.clock_mhz or 0)))
+    return [replace(gpu, index=index) for index, gpu in enumerate(ranked)]
+
+
 def _listed(gpus: list[Gpu], listing: str) -> Iterator[Gpu]:
     """CUDA's rule: indices or the starts of UUIDs, up to the first entry that names no one device."""
+    devices = [device for gpu in gpus for device in (gpu, *gpu.slices)]
     for entry in map(str.strip, listing.split(",")):
-        named = [gpu for gpu in gpus if entry == str(gpu.index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))]
+        if entry.startswith(("GPU-", "MIG-")):
+            named = [device for device in devices if device.uuid.startswith(entry)]
+        else:
+            named = [gpu for gpu in gpus if entry == str(gpu.index)]
         if len(named) != 1:
             return
         yield named[0]
@@ -76,7 +92,28 @@ def _read(nvml: Any, index: int) -> Gpu:
         clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
     with suppress(nvml.NVMLError):  # NVML counts FP32 cores, of which an SM has 64 up to the A100, and 128 since
         sms = nvml.nvmlDeviceGetNumGpuCores(handle) // (64 if capability <= 80 else 128)
-    return Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", capability, total, free, clock_mhz=clock, sms=sms)
+    card = Gpu(index, uuid, name, f"{device:04x}:{vendor:04x}", capability, total, free, clock_mhz=clock, sms=sms)
+    return replace(card, slices=tuple(_slices(nvml, handle, card)))
+
+
+def _slices(nvml: Any, handle: Any, card: Gpu) -> Iterator[Gpu]:
+    """Each has a name of its own, such as `NVIDIA H100 80GB HBM3 MIG 1g.10gb`, so it never passes for the card."""
+    places = 0
+    with suppress(nvml.NVMLError):  # most cards have no MIG
+        if nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+            places = nvml.nvmlDeviceGetMaxMigDeviceCount(handle)
+    for place in range(places):
+        with suppress(nvml.NVMLError):  # an empty place, or another container's slice
+            own = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            memory = nvml.nvmlDeviceGetMemoryInfo(own)
+            yield replace(
+                card,
+                uuid=nvml.nvmlDeviceGetUUID(own),
+                name=nvml.nvmlDeviceGetName(own),
+                total_bytes=memory.total,
+                free_bytes=memory.free,
+                sms=nvml.nvmlDeviceGetAttributes(own).multiprocessorCount,
+            )
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def watching(uuid: str | None, is_one_process: bool = True) -> Iterator[Watch]:
             card = nvml.nvmlDeviceGetHandleByUUID(uuid)
             while not done.wait(EVERY_S):
                 processes = len(nvml.nvmlDeviceGetComputeRunningProcesses(card)) if is_one_process else 1
-                watch.record(processes, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+                watch.record(processes, nvml.nvmlDeviceGetCurrentClocksEventReasons(card))
 
     thread = Thread(target=look if uuid else None, daemon=True)
     thread.start()

@@ -32,11 +32,13 @@ def three_cards(monkeypatch):
         "DeviceGetPciInfo": lambda index: SimpleNamespace(pciDeviceId=0x233010DE + (index << 16)),
         "DeviceGetMaxClockInfo": lambda *_: 1980,
         "DeviceGetNumGpuCores": lambda _: 16896,
+        "DeviceGetMigMode": lambda _: [0, 0],
         "DeviceGetMemoryInfo": lambda _: SimpleNamespace(total=80 * 2**30, free=79 * 2**30),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
 
 
 def test_a_card_that_conf_lacks_gets_its_sms_from_the_driver():
@@ -100,3 +102,47 @@ def test_another_card_is_never_timed_under_a_name(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with pytest.raises(NotApplicableError, match="this machine has NVIDIA H100 PCIe"):
         chosen("h100")
+
+
+@pytest.mark.parametrize(("order", "name"), [("FASTEST_FIRST", NAMES[1]), (None, NAMES[1]), ("PCI_BUS_ID", NAMES[0])])
+def test_cards_of_several_kinds_are_numbered_as_cuda_numbers_them(order, name, monkeypatch):
+    monkeypatch.setattr(detect, "fastest_first", lambda: ("GPU-b123", "GPU-a123", "GPU-c123"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    if order:
+        monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    assert [gpu.name for gpu in visible_gpus()] == [name]
+
+
+@pytest.mark.parametrize(
+    ("listing", "uuid"), [(None, "MIG-11"), ("0", "MIG-11"), ("GPU-a", "MIG-11"), ("MIG-12", "MIG-12")]
+)
+def test_a_mig_slice_never_passes_for_its_card(listing, uuid, monkeypatch):
+    def slice_at(card, place):
+        if place not in (1, 2):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return 10 + place
+
+    answers = {
+        "Count": lambda: 1,
+        "MigMode": lambda _: [1, 1],
+        "MaxMigDeviceCount": lambda _: 7,
+        "MigDeviceHandleByIndex": slice_at,
+        "Name": lambda handle: NAMES[0] + " MIG 1g.10gb" * (handle > 9),
+        "UUID": lambda handle: f"MIG-{handle}" if handle > 9 else "GPU-a123",
+        "Attributes": lambda _: SimpleNamespace(multiprocessorCount=16),
+        "MemoryInfo": lambda handle: SimpleNamespace(total=(10 if handle > 9 else 80) * 2**30, free=0),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)
+    if listing:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listing)
+    found = chosen("auto")
+    assert (found.device_name, found.uuid) == (f"{NAMES[0]} MIG 1g.10gb", uuid)
+    assert (found.sms, found.memory_gb, found.tflops) == (16, 10, None)
+    with pytest.raises(NotApplicableError, match="this machine has NVIDIA H100 80GB HBM3 MIG"):
+        chosen("h100")
+
+
+def test_the_cards_on_which_triton_is_the_default_are_known():
+    cards = {name: CATALOGUE[name].capability for name in ("l4", "a10g", "h20", "rtx4090", "rtx5090", "gb10")}
+    assert cards == {"l4": 89, "a10g": 86, "h20": 90, "rtx4090": 89, "rtx5090": 120, "gb10": 121}

@@ -65,7 +65,7 @@ def test_company_and_throttling_are_noticed(monkeypatch):
     nvml = SimpleNamespace(
         nvmlDeviceGetHandleByUUID=str,
         nvmlDeviceGetComputeRunningProcesses=lambda _: range(looks[0][0]),
-        nvmlDeviceGetCurrentClocksThrottleReasons=lambda _: looks.pop(0)[1],
+        nvmlDeviceGetCurrentClocksEventReasons=lambda _: looks.pop(0)[1],
     )
     monkeypatch.setattr(watch, "nvml_session", lambda: nullcontext(nvml))
     monkeypatch.setattr(watch, "EVERY_S", 0.001)
