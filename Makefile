@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export KEXP_ENGINES ?= $(CURDIR)/.venv/engines
 
 .PHONY: install quickstart test lint lock
 

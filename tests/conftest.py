@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from zipfile import ZipFile
 
@@ -13,6 +14,7 @@ from kexp.cli.main import main
 from kexp.engines.moe.interface import INTERFACES
 from kexp.hardware.detect import visible_gpus
 
+ENGINES = Path(os.environ.get("KEXP_ENGINES", "")).absolute()
 HAS_GPU = bool(visible_gpus())
 # Triton reads this when it is imported, so it is settled before any test is collected.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
@@ -46,21 +48,23 @@ def samples():
 
 @pytest.fixture(scope="session")
 def engine_source():
-    """The folder of an engine's release, fetched into KEXP_ENGINES if it is not there yet."""
+    """The folder of an engine's release, by default the newest, fetched into KEXP_ENGINES if it is not there yet."""
     if "KEXP_ENGINES" not in os.environ:
         pytest.skip("KEXP_ENGINES does not name a folder to keep the engines' source in")
 
-    def fetch(engine):
-        folder = Path(os.environ["KEXP_ENGINES"]).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            if not (folder / engine).exists():
-                release = f"{engine}=={INTERFACES[engine].known_version}"
-                subprocess.run(
-                    [sys.executable, "-m", "pip", "download", "--no-deps", release, "-d", folder], check=True
-                )
-                with ZipFile(next(folder.glob(f"{engine}-*.whl"))) as wheel:
-                    wheel.extractall(folder, [name for name in wheel.namelist() if name.endswith((".py", ".json"))])
+    def fetch(engine, version=None):
+        version = version or INTERFACES[engine].known_version
+        folder = ENGINES / f"{engine}-{version}"
+        ENGINES.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                with TemporaryDirectory(dir=ENGINES) as scratch:
+                    download = ("download", "--no-deps", "--only-binary=:all:", f"{engine}=={version}", "-d", scratch)
+                    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+                    with ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                        wanted = [name for name in wheel.namelist() if name.endswith((".py", ".json", "METADATA"))]
+                        wheel.extractall(Path(scratch, "source"), wanted)
+                    Path(scratch, "source").rename(folder)
         return folder / engine
 
     return fetch

@@ -11,6 +11,6 @@ routing: uniform
 routing_file: null
 draws: 4
 choices:
-  dtype: [bf16, fp16, fp8]
+  dtype: [bf16, fp16, fp8, fp8_per_channel, int8, int8_w8a16, int4]
   activation_dtype: [bf16, fp16]
   routing: [uniform, skewed]

@@ -4,22 +4,21 @@ import argparse
 import json
 import re
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from kexp.audit.check import check_table
 from kexp.audit.fit import Fitter
-from kexp.cli.main import add_config_dir, command_parser
+from kexp.cli.main import add_config_dir, add_sharding, command_parser, sharding
 from kexp.config.groups import ConfigGroups
 from kexp.core.errors import InputError, report
-from kexp.core.experiment import Hardware
 from kexp.core.files import read_text
 from kexp.core.layout import TABLE
 from kexp.engines.findings import Deployment, Finding, Level
 from kexp.engines.loader import read_table, table_files
+from kexp.engines.moe.expected import release_of
 from kexp.engines.registry import ENGINES
-from kexp.hardware.choose import describe
-from kexp.hardware.detect import visible_gpus
 
 
 def main(argv: list[str]) -> int:
@@ -27,10 +26,10 @@ def main(argv: list[str]) -> int:
     _refuse_nonsense(options)
     groups = ConfigGroups.with_config_dir(options.config_dir)
     deployment = Deployment(
-        options.triton,
+        options.triton or version("triton").partition("+")[0],
         options.engine,
-        _hardware(options.hardware, groups),
-        options.model and groups.model(options.model, tp=options.tp, ep=options.ep),
+        groups.card(options.hardware),
+        options.model and groups.model(options.model, **sharding(options)),
         options.package,
         options.log and read_text(options.log, lenient=True),
         tuple(options.tokens or ()),
@@ -44,7 +43,9 @@ def main(argv: list[str]) -> int:
             except InputError as error:  # the other files are still worth checking
                 status = report(error)
                 continue
-            found[str(path)] = findings = list(check_table(path, table, deployment, fitter))
+            source = table.family == "moe" and options.package and release_of(path, deployment).package
+            triton = options.triton or (source and source.triton) or deployment.triton
+            found[str(path)] = findings = list(check_table(path, table, replace(deployment, triton=triton), fitter))
             if not options.json:
                 print(path, *(f"  {f.level:<5} {f.topic + ':':<10}{f.text}" for f in findings), sep="\n", flush=True)
     if options.json:
@@ -64,10 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         "--engine", type=str.lower, choices=ENGINES, help="by default, the one that the file looks meant for"
     )
     parser.add_argument("--model", metavar="CONFIG", help="as for `kexp model`")
-    parser.add_argument("--tp", type=int, default=1, metavar="N")
-    parser.add_argument("--ep", type=int, default=1, metavar="N")
+    add_sharding(parser)
     parser.add_argument("--tokens", type=int, action="append", metavar="M", help="show the row for this batch size")
-    parser.add_argument("--triton", default=version("triton").partition("+")[0], metavar="VERSION", help="the server's")
+    parser.add_argument("--triton", metavar="VERSION", help="the server's; by default that of --package, or this one")
     parser.add_argument("--package", type=Path, metavar="DIR", help="the engine's source, if it is not installed")
     parser.add_argument("--log", type=Path, metavar="FILE", help="a server's log, to confirm the load")
     parser.add_argument("--json", action="store_true")
@@ -76,18 +76,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _refuse_nonsense(options: argparse.Namespace) -> None:
-    if not options.model and (options.tp, options.ep) != (1, 1):
+    if not options.model and (options.tp, options.ep, options.expert_parallel) != (1, 1, False):
         raise InputError("--tp and --ep shard a model. Name it with --model.")
-    if not re.fullmatch(r"\d+(\.\d+)+", options.triton):
+    if options.triton is not None and not re.fullmatch(r"\d+(\.\d+)+", options.triton):
         raise InputError(f"--triton must be a version, such as 3.6.0; got '{options.triton}'")
     if min(options.tokens or [1]) < 1:
         raise InputError(f"--tokens must be at least 1; got {min(options.tokens)}")
-
-
-def _hardware(name: str, groups: ConfigGroups) -> Hardware | None:
-    if (hardware := groups.named_hardware(name)).name == "auto":
-        return next((describe(gpu, groups.hardware()) for gpu in visible_gpus()), None)
-    return None if hardware.is_interpreter else hardware
 
 
 def _files(path: Path) -> list[Path]:

@@ -57,6 +57,19 @@ def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:
     )
 
 
+def add_sharding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tp", type=int, default=1, metavar="N", help="divides the experts' width and the heads")
+    parser.add_argument("--ep", type=int, default=1, metavar="N", help="divides the experts")
+    parser.add_argument(
+        "--expert-parallel", action="store_true", help="spread whole experts over the --tp ranks, as a server does"
+    )
+
+
+def sharding(options: argparse.Namespace) -> dict[str, int]:
+    """The keys of the `model:` block that those flags set."""
+    return {"tp": options.tp, "ep": options.ep, "expert_parallel": options.expert_parallel}
+
+
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
 

@@ -45,7 +45,7 @@ class Origin:
 def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -> Experiment:
     model = Model.parse(root.get("model"))
     if model and recording is None:
-        check_applies(root.section("kernel"), model)
+        check_applies(root, model)
     kernel = parse_kernel(root.section("kernel"), origin.kernel_folder)
     serving = parse_serving(root)
     if kernel is None and recording is None and serving is None:
@@ -62,7 +62,7 @@ def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -
             "an objective is for a server, and there is no workload. A kernel's is its time.", key="objective"
         )
     between_keys = origin.default_cases and recording is None and not hardware.is_interpreter
-    shapes, labels = kernel_shapes(root, model, kernel, required=recording is None)
+    shapes, labels = kernel_shapes(root, model, kernel, hardware, required=recording is None)
     experiment = Experiment(
         hardware,
         kernel,

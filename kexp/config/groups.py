@@ -13,7 +13,8 @@ from kexp.core import events
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Hardware
 from kexp.core.fields import Fields
-from kexp.hardware.choose import parse_hardware
+from kexp.hardware.choose import describe, parse_hardware
+from kexp.hardware.detect import visible_gpus
 from kexp.models.hf import read_model
 from kexp.models.model import Model
 
@@ -89,6 +90,12 @@ class ConfigGroups:
         if name.lower() not in known:
             raise InputError(f"there is no hardware '{name}'. {suggest(name, known)}")
         return known[name.lower()]
+
+    def card(self, name: str) -> Hardware | None:
+        """The GPU that a command's --hardware names: None for the interpreter, and for `auto` with no GPU here."""
+        if (hardware := self.named_hardware(name)).name == "auto":
+            return next((describe(gpu, self.hardware()) for gpu in visible_gpus()), None)
+        return None if hardware.is_interpreter else hardware
 
     def hardware(self) -> list[Hardware]:
         """The built-in names come first, so that a variant of a card does not stand for the card."""

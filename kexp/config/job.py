@@ -15,7 +15,8 @@ from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Search
 from kexp.core.fields import Fields
 from kexp.core.plugins import is_file
-from kexp.engines.loader import pick_table, read_table
+from kexp.engines.loader import pick_table, read_table, table_files
+from kexp.engines.registry import tuning_module
 from kexp.hardware.detect import visible_gpus
 from kexp.jobs.job import Job
 from kexp.tables.table import GivenTables, Table
@@ -95,6 +96,10 @@ def _table(key: str, path: Path, experiment: Experiment) -> Table:
     if key == "warm_start":
         labels = {"kernel": experiment.kernel.name} if experiment.kernel else {}
         return nearest_winners(path, {**labels, **values, **precision}, device, experiment.space)
+    if experiment.kernel and experiment.kernel.family:  # a file's name does not always say its precision and width
+        name = tuning_module(experiment.kernel.family).file_name(experiment, device)
+        if len(named := [file for file in table_files(path) if file.name == name]) == 1:
+            return read_table(named[0])
     return pick_table(path, {**experiment.shapes, **precision}, device, None)
 
 

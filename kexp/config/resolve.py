@@ -31,7 +31,9 @@ def resolve_job(config: DictConfig, groups: ConfigGroups, stated: Collection[str
     if not config.engine.get("name") and (own := config.kernel.get("engine")) in ENGINES:
         _replace(config, "engine", {"name": own})
     if profile := choose_profile(Fields(resolved(config, DECIDING), ""), groups, stated):
-        keys = model_keys(profile, for_experts=config.kernel.get("needs") == "moe")
+        keys = model_keys(
+            profile, for_experts=config.kernel.get("needs") == "moe" and not model.flag("expert_parallel")
+        )
         _replace(config, "model", as_literal(resolved(config, ["model"])["model"] | keys))
         _replace(config, "profile", as_literal(profile.id))
         if profile.engine and not config.engine.get("name"):

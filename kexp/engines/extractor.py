@@ -4,6 +4,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -31,11 +32,14 @@ class Extractor:
         return self._hash.hexdigest()[:16]
 
     def function(self, module: str, name: str) -> ast.FunctionDef:
-        if not self._path(module).is_file():
-            raise InputError(f"there is no {self._path(module)}. {self._advice}")
+        if not self.path(module).is_file():
+            raise InputError(f"there is no {self.path(module)}. {self._advice}")
         if found := self._definition(module, name):
             return found
-        raise InputError(f"{self._path(module)} has no function {name}. {self._advice}")
+        raise InputError(f"{self.path(module)} has no function {name}. {self._advice}")
+
+    def defines(self, module: str, name: str) -> bool:
+        return self._definition(module, name) is not None
 
     def extract(self, module: str, names: Collection[str], stand_ins: Mapping[str, Any]) -> ModuleType:
         extracted = sys.modules[PREFIX + module] = ModuleType(PREFIX + module)
@@ -50,7 +54,7 @@ class Extractor:
                 kept.append(statement)
                 self._hash.update(ast.unparse(statement).encode())
         # Under the real file's name and line numbers, where Triton reads a kernel's text.
-        exec(compile(ast.Module(kept, []), self._path(module), "exec", dont_inherit=True), vars(extracted))
+        exec(compile(ast.Module(kept, []), self.path(module), "exec", dont_inherit=True), vars(extracted))
         return extracted
 
     def _imported(self, statement: Any, source: str, own: set[str], stand_ins: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,22 +79,28 @@ class Extractor:
         return rest or "__init__" if top == self._package else None
 
     def _is_triton(self, module: str, name: str) -> bool:
-        function = self._path(module).is_file() and self._definition(module, name)
+        function = self.path(module).is_file() and self._definition(module, name)
         return bool(function and any("triton.jit" in ast.unparse(mark) for mark in function.decorator_list))
 
     def _definition(self, module: str, name: str) -> ast.FunctionDef | None:
         return next((s for s in self._tree(module).body if isinstance(s, ast.FunctionDef) and s.name == name), None)
 
-    def _path(self, module: str) -> Path:
+    def path(self, module: str) -> Path:
         return self._root / f"{module.replace('.', '/')}.py"
 
     def _tree(self, module: str) -> ast.Module:
         if module not in self._trees:
             try:
-                self._trees[module] = ast.parse(read_text(self._path(module)))
+                self._trees[module] = _parsed(read_text(self.path(module)))
             except SyntaxError as error:
-                raise InputError(f"{self._path(module)}, line {error.lineno}: {error.msg}") from None
+                raise InputError(f"{self.path(module)}, line {error.lineno}: {error.msg}") from None
         return self._trees[module]
+
+
+@lru_cache(16)
+def _parsed(text: str) -> ast.Module:
+    """A job looks at the same few modules at each step of its validation."""
+    return ast.parse(text)
 
 
 def _closure(tree: ast.Module, names: Collection[str], supplied: Collection[str]) -> set[str]:

@@ -61,6 +61,12 @@ class TuningModule(Protocol):
     def prepare(self, tuning: Tuning) -> Tuning:
         """Make the table that the engine would load today the incumbent."""
 
+    def main_job(self, tuning: Tuning) -> Tuning:
+        """The prepared job, without what this release cannot load from a main table."""
+
+    def file_name(self, experiment: Experiment, device: str | None) -> str:
+        """The name of the file that the engine asks for."""
+
     def has_follow_up(self, experiment: Experiment) -> bool: ...
 
     def follow_up(self, tuning: Tuning, main: Table) -> Tuning: ...

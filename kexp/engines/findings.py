@@ -1,7 +1,7 @@
 """A table under check, the deployment that it is checked against, and what is found."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +45,9 @@ class Deployment:
 class CheckedTable(Deployment):
     path: Path
     table: Table
+
+    def without_model(self) -> "CheckedTable":
+        return replace(self, model=None)
 
 
 @dataclass(frozen=True)

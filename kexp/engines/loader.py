@@ -21,7 +21,19 @@ from kexp.tables.table import Table
 
 DEFAULT_SHAPE = {"down": False}  # a second GEMM's table is picked only when asked for
 # An engine's file name leaves out these parts of the shape, and the engine loads the file whatever they are.
-NOT_IN_NAMES = ("K", "topk", "ep", "dtype", "fused_experts", "gated")
+NOT_IN_NAMES = (
+    "K",
+    "topk",
+    "ep",
+    "dtype",
+    "fused_experts",
+    "gated",
+    "all_experts",
+    "static_scales",
+    "down_block_shape",
+    "group_size",
+    "zero_points",
+)
 
 
 def load_for_this_machine(path: Path, shape: Mapping[str, Any], device: str | None, strict: bool) -> Table:

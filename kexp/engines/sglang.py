@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from kexp.engines import registry
@@ -27,16 +27,17 @@ def table_folder(triton: str) -> Path:
     return Path("configs", f"triton_{triton.replace('.', '_')}")
 
 
-def loaded_file(filename: str, packaged: Path, triton: str) -> Path | None:
+def loaded_file(filename: str, packaged: Path, triton: str, other_tritons: Sequence[str] | None) -> Path | None:
     """The file that SGLang would load in this environment. Its variable replaces the packaged files."""
-    return search(Path(os.environ.get(FOLDER_VARIABLE) or packaged), filename, triton)
+    return search(Path(os.environ.get(FOLDER_VARIABLE) or packaged), filename, triton, other_tritons)
 
 
-def search(root: Path, filename: str, triton: str) -> Path | None:
-    """Look in this Triton's folder, and then in all the others, newest first."""
+def search(root: Path, filename: str, triton: str, other_tritons: Sequence[str] | None) -> Path | None:
+    """Look in this Triton's folder, and then in those that the release lists, or else in all, newest first."""
     found = (VERSION_FOLDER.fullmatch(folder.name) for folder in root.glob("configs/triton_*"))
     versions = sorted((tuple(map(int, match[1].split("_"))) for match in found if match), reverse=True)
-    paths = (root / table_folder(one) / filename for one in (triton, *(".".join(map(str, v)) for v in versions)))
+    others = other_tritons or [".".join(map(str, version)) for version in versions]
+    paths = (root / table_folder(one) / filename for one in (triton, *others))
     return next((path for path in paths if path.is_file()), None)
 
 

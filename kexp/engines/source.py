@@ -1,14 +1,41 @@
 """Finding an engine's source, and loading the private functions that kexp calls in it."""
 
+import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError
+from kexp.core.files import read_text
 from kexp.engines.extractor import Extractor
+
+# The Triton that each release of torch requires. An engine pins torch, and gets its Triton through that.
+TRITON_OF_TORCH = {
+    "2.8": "3.4.0",
+    "2.9.0": "3.5.0",
+    "2.9": "3.5.1",
+    "2.10": "3.6.0",
+    "2.11": "3.6.0",
+    "2.12.0": "3.7.0",
+    "2.12": "3.7.1",
+    "2.13": "3.7.1",
+    "2.14": "3.8.0",
+    "2.15": "3.9.0",
+}
+
+
+class Function(NamedTuple):
+    """A function that kexp calls, which releases have moved, renamed and given more arguments."""
+
+    places: tuple[str, ...]
+    """Each is `module:name`, and the newest comes first."""
+    given: tuple[str, ...]
+    """The arguments that it must take."""
+    offered: tuple[str, ...] = ()
+    """Those that only some releases take."""
 
 
 @dataclass(frozen=True)
@@ -17,10 +44,11 @@ class Interface:
 
     engine: str
     known_version: str
-    tables: str
-    """The folder that holds `configs`."""
-    calls: Mapping[str, Mapping[str, tuple[str, ...]]]
-    """By module, each function with the arguments that kexp gives it."""
+    oldest_version: str
+    functions: Mapping[str, Function]
+    """By the name under which kexp calls each."""
+    tables_beside: str
+    """The function whose module has the `configs` folder beside it."""
     helpers: tuple[str, ...] = ()
     """Modules whose functions those may import."""
 
@@ -34,34 +62,66 @@ class Package:
         self.root = _installed(engine) if folder is None else _under(Path(folder).expanduser(), interface)
         self.version = _version(self.root, engine)
         self._advice = (
-            f"This is {engine} {self.version}, and kexp is known to work with {self._interface.known_version}."
+            f"This is {engine} {self.version}, and kexp is known to work with {interface.known_version}, "
+            f"and with the releases back to {interface.oldest_version}."
         )
-        self.extractor = Extractor(self.root, engine, self._interface.helpers, self._advice)
+        self.extractor = Extractor(self.root, engine, interface.helpers, self._advice)
 
     @property
     def tables(self) -> Path:
-        return self.root / self._interface.tables
+        """The folder that holds `configs`."""
+        return self.extractor.path(self.locate(self._interface.tables_beside)[0]).parent
+
+    @property
+    def triton(self) -> str | None:
+        """The Triton that is installed beside the engine, or else the one that it asks for."""
+        if installed := _installed_version(self.root.parent, "triton"):
+            return installed.partition("+")[0]
+        texts = map(read_text, self.root.parent.glob(f"{self.engine}-*.dist-info/METADATA"))
+        pin = re.search(r"^Requires-Dist: torch==((\d+\.\d+)[\d.]*)", "".join(texts), re.M)
+        return TRITON_OF_TORCH.get(pin[1], TRITON_OF_TORCH.get(pin[2])) if pin else None
+
+    def locate(self, role: str) -> tuple[str, str]:
+        """The module and the name that this release has for the function."""
+        places = [
+            (module, name) for module, _, name in (p.partition(":") for p in self._interface.functions[role].places)
+        ]
+        present = [place for place in places if self.extractor.path(place[0]).is_file()]
+        return next((place for place in present if self.extractor.defines(*place)), (present or places)[0])
 
     def verify(self) -> None:
-        for module, functions in self._interface.calls.items():
-            for name, given in functions.items():
-                takes = self.extractor.function(module, name).args
-                names = [parameter.arg for parameter in (*takes.args, *takes.kwonlyargs)]
-                required = names[: len(takes.args) - len(takes.defaults)]
-                required += [
-                    p.arg for p, default in zip(takes.kwonlyargs, takes.kw_defaults, strict=True) if not default
-                ]
-                changes = [f"no longer takes {one}" for one in given if one not in names and not takes.kwarg]
-                if changes := changes + [f"now needs {one}" for one in required if one not in given]:
-                    raise InputError(f"{self.engine}'s {name} {' and '.join(changes)}. {self._advice}")
+        for role, function in self._interface.functions.items():
+            takes = self.extractor.function(*(place := self.locate(role))).args
+            required = _names(takes)[: len(takes.args) - len(takes.defaults)]
+            required += [p.arg for p, default in zip(takes.kwonlyargs, takes.kw_defaults, strict=True) if not default]
+            changes = [
+                f"no longer takes {one}" for one in function.given if one not in _names(takes) and not takes.kwarg
+            ]
+            changes += [f"now needs {one}" for one in required if one not in function.given + function.offered]
+            if changes:
+                raise InputError(f"{self.engine}'s {place[1]} {' and '.join(changes)}. {self._advice}")
 
     def load(self, into: object, stand_ins: Mapping[str, Any]) -> dict[str, str]:
         """Set each function as an attribute of `into`. Returns what a table should record of them."""
         self.verify()
-        for module, functions in self._interface.calls.items():
-            extracted = self.extractor.extract(module, functions, stand_ins)
-            vars(into).update({name: getattr(extracted, name) for name in functions})
+        places = {role: self.locate(role) for role in self._interface.functions}
+        for module in dict.fromkeys(module for module, _ in places.values()):
+            names = {role: name for role, (own, name) in places.items() if own == module}
+            extracted = self.extractor.extract(module, names.values(), stand_ins)
+            for role, name in names.items():
+                untaken = set(self._interface.functions[role].offered) - set(
+                    _names(self.extractor.function(module, name).args)
+                )
+                setattr(into, role, _without(untaken, getattr(extracted, name)))
         return {"engine_version": self.version, "engine_hash": self.extractor.digest}
+
+
+def _names(takes: ast.arguments) -> list[str]:
+    return [parameter.arg for parameter in (*takes.args, *takes.kwonlyargs)]
+
+
+def _without(names: Collection[str], function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda **arguments: function(**{name: value for name, value in arguments.items() if name not in names})
 
 
 def _installed(engine: str) -> Path:
@@ -73,7 +133,7 @@ def _installed(engine: str) -> Path:
 
 
 def _under(folder: Path, interface: Interface) -> Path:
-    engine, first = interface.engine, interface.tables.partition("/")[0]
+    engine, first = interface.engine, interface.functions[interface.tables_beside].places[0].partition(".")[0]
     for root in (folder, folder / engine, folder / "python" / engine):
         if (root / first).is_dir():
             return root.resolve()
@@ -85,5 +145,10 @@ def _version(root: Path, engine: str) -> str:
     stated = (
         re.search(r"^__version__ = (?:version = )?['\"](\d[^'\"]*)", f.read_text(), re.M) for f in files if f.is_file()
     )
-    beside = (re.search(r"-(.*)\.dist-info", path.name) for path in root.parent.glob(f"{engine}-*.dist-info"))
-    return next((found[1] for found in (*stated, *beside) if found), "of unknown version")
+    return next(
+        (found[1] for found in stated if found), _installed_version(root.parent, engine) or "of unknown version"
+    )
+
+
+def _installed_version(folder: Path, name: str) -> str | None:
+    return next((path.stem.removeprefix(f"{name}-") for path in folder.glob(f"{name}-*.dist-info")), None)

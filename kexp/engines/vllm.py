@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from kexp.core.errors import InputError
 from kexp.engines import registry
 from kexp.tables.table import Table
 
@@ -27,13 +28,18 @@ def table_folder(triton: str) -> Path:
     return Path()
 
 
-def loaded_file(filename: str, packaged: Path, triton: str) -> Path | None:
+def loaded_file(filename: str, packaged: Path, triton: str, other_tritons: Sequence[str] | None) -> Path | None:
     """The file that vLLM would load in this environment. `packaged` is the folder that holds its `configs`."""
     folders = filter(None, [os.environ.get(FOLDER_VARIABLE), str(packaged / "configs")])
     return next((path for folder in folders if (path := Path(folder, filename)).is_file()), None)
 
 
 def files(table: Table) -> dict[str, str]:
+    if " MIG " in (device := str(table.provenance.get("device"))):
+        raise InputError(
+            f"{table.name} was tuned on a MIG slice, {device}. vLLM asks for the whole card's file there, "
+            "so a slice's table would steer whole cards too. Tune on a whole card."
+        )
     return registry.engine_files(table, NAME)
 
 

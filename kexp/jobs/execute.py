@@ -46,7 +46,8 @@ def run_job(job: Job, folder: Path, started: float) -> bool:
         events.result(f"Profile {profile}: one rank of {format_pairs(experiment.sharding)}{precision}")
     family = tuning_module(kernel.family) if kernel and kernel.family and not job.recording else None
     if family:
-        job = _retuned(job, family.prepare(Tuning(experiment, job.tables)))
+        prepared = family.prepare(Tuning(experiment, job.tables))
+        job = _retuned(job, family.main_job(prepared))
     if job.dry_run:
         events.result("\n".join(describe(job, folder)))
         return True
@@ -56,7 +57,7 @@ def run_job(job: Job, folder: Path, started: float) -> bool:
     if not has_succeeded(main := _execute(job, folder, started, budget_s / 2)):
         return False
     events.result("")
-    follow_up = _retuned(job, family.follow_up(Tuning(job.experiment, job.tables), main.table))
+    follow_up = _retuned(job, family.follow_up(prepared, main.table))
     return has_succeeded(_execute(follow_up, folder / str(family.FOLLOW_UP), started, budget_s))
 
 

@@ -34,10 +34,11 @@ def inputs(
     routing: str,
     routing_file: str | None = None,
     fused_experts: int = 0,
+    all_experts: int | None = None,
 ) -> tuple[Tensor, ...]:
     w1, w2 = shared
     E, _, K = w1.shape
-    weights, experts = Router(E * ep, topk, fused_experts).draw(M, routing, routing_file, w1.device)
+    weights, experts = Router.of_rank(E, ep, topk, fused_experts, all_experts).draw(M, routing, routing_file, w1.device)
     return torch.randn(M, K, dtype=w1.dtype, device=w1.device), w1, w2, weights, experts
 
 

@@ -8,11 +8,13 @@ import triton
 from torch import Tensor
 
 from kexp.engines.moe.interface import INTERFACES
-from kexp.engines.moe.launch import as_launched, dtype_word
+from kexp.engines.moe.launch import TMA, as_launched, dtype_word
+from kexp.engines.moe.release import Feature, Release
 from kexp.engines.source import Package
 from kexp.kernels._common import cdiv
-from kexp.kernels._moe.engine_gemms import Entries, Gemms, both_configs, comparable, group, make_gemms
-from kexp.kernels._moe.engine_layer import Blocks, Layer, cost, inputs, reference, shared
+from kexp.kernels._moe.engine_gemms import Entries, Gemms, OtherRanks, both_configs, comparable, group, make_gemms
+from kexp.kernels._moe.engine_layer import Layer, cost, inputs, reference, shared
+from kexp.kernels._moe.operands import Blocks
 from kexp.kernels._moe.platform import nvidia_capability
 from kexp.kernels._moe.sample import sample_config, sample_layer
 
@@ -21,6 +23,13 @@ __all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "refere
 KEXP = {"family": "moe", "sizes": ["M"], "strict": True}
 
 SLOT_ALIGNMENT = 4
+QUANTISERS = (
+    *("scaled_fp8_quant", "sglang_per_token_group_quant_fp8", "per_token_group_quant_fp8"),
+    *("per_token_quant_int8", "sglang_per_token_group_quant_int8", "per_token_group_quant_int8"),
+)
+
+sglang = SimpleNamespace()
+
 STAND_INS = {
     "_is_cuda": not torch.version.hip,
     "_is_hip": bool(torch.version.hip),
@@ -32,14 +41,15 @@ STAND_INS = {
     "is_arch_support_pdl": lambda: nvidia_capability() >= 90 and not triton.knobs.runtime.interpret,
     "is_batch_invariant_mode_enabled": lambda: False,
     "get_exec": lambda: SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False)),
-    "scaled_fp8_quant": lambda rows, scale, **_: (rows, scale),  # they come quantised
+    "get_global_server_args": lambda: SimpleNamespace(enable_deterministic_inference=False),
+    # The rows come quantised, so each quantiser hands them back with the scales of the launch under way.
+    **dict.fromkeys(QUANTISERS, lambda rows, *_, **__: (rows, sglang.row_scales)),
 }
-
-sglang = SimpleNamespace()
 
 
 def load(package: str | None) -> dict[str, str]:
-    return Package(INTERFACES["sglang"], package).load(sglang, STAND_INS)
+    sglang.release = Release.of(source := Package(INTERFACES["sglang"], package))
+    return source.load(sglang, STAND_INS)
 
 
 def prepare(
@@ -48,9 +58,12 @@ def prepare(
     main, down = both_configs(len(layer.experts), config, main_table, down_table)
     block_m, pairs, E = main["BLOCK_SIZE_M"], layer.experts.numel(), len(layer.w1.values)
     capacity = pairs + min(pairs, E + 1) * (block_m - 1)
-    groups = group(layer, block_m, cdiv(capacity, SLOT_ALIGNMENT) * SLOT_ALIGNMENT)
-    # Where it finds no `_down` file, SGLang takes the main entry whole, TMA and all.
-    return (make_gemms(layer, groups, main, down or main, bool((down or main)["USE_TMA"])),)
+    groups = group(layer, block_m, cdiv(capacity, SLOT_ALIGNMENT) * SLOT_ALIGNMENT, OtherRanks.TOGETHER)
+    # Where it finds no `_down` file, SGLang takes the main entry, in later releases with its TMA.
+    second = dict(down or {**main} | ({} if sglang.release.has(Feature.INHERITED_TMA) else {TMA: False}))
+    if layer.w2.blocks and layer.w2.blocks != layer.w1.blocks and layer.precision == "fp8":  # they are refined
+        second["BLOCK_SIZE_K"] = min(second["BLOCK_SIZE_K"], layer.w2.blocks[1])
+    return (make_gemms(layer, groups, main, second, bool(second.get(TMA))),)
 
 
 def run(gemms: Gemms) -> tuple[Tensor, Tensor]:
@@ -61,17 +74,19 @@ def run(gemms: Gemms) -> tuple[Tensor, Tensor]:
 
 
 def _launch(gemms: Gemms, second: bool, out: Tensor, **layout: bool) -> None:
-    config = dict(gemms.second if second else gemms.first)
-    own = {"b_use_tma": config.pop("USE_TMA"), "topk_ids": gemms.layer.experts, "bias": None, "B_zp": None}
-    sglang.invoke_fused_moe_kernel(**gemms.arguments(second), **own, **layout, C=out, config=config)
+    layer, config, common = gemms.layer, dict(gemms.second if second else gemms.first), gemms.arguments(second)
+    own = {"b_use_tma": config.pop(TMA, False), "topk_ids": layer.experts, "bias": None}
+    sglang.row_scales, has_others = common["A_scale"], layer.all_experts > len(layer.w1.values)
+    sglang.launch(**common, **own, **layout, filter_expert=has_others, C=out, config=config)
 
 
 def default(M: int, E: int, N: int, K: int, topk: int, dtype: str, block_shape: Blocks) -> dict[str, Any]:
-    blocks = list(block_shape) if block_shape and dtype == "fp8" else None
-    shape = {"M": M, "E": E, "N": N, "K": K, "topk": topk, "block_shape": blocks}
-    return as_launched(sglang.get_default_config(**shape, dtype=dtype_word(dtype), is_marlin=False), "sglang", blocks)
+    shape = {"M": M, "E": E, "N": N, "K": K, "topk": topk, "block_shape": block_shape and list(block_shape)}
+    return as_launched(
+        sglang.default(**shape, dtype=dtype_word("sglang", dtype), is_marlin=False), "sglang", block_shape
+    )
 
 
-def sample_launch(config: dict[str, Any], N: int, K: int, dtype: str, block_shape: Blocks, down: bool) -> None:
+def sample_launch(config: dict[str, Any], down: bool, **shape: Any) -> None:
     """Launch a small layer, which `kexp check` compiles to see whether the config fits."""
-    run(*prepare(sample_layer(N, K, dtype, block_shape), **sample_config(config, down, first_uses_tma=False)))
+    run(*prepare(sample_layer(**shape), **sample_config(config, down, first_uses_tma=False)))

@@ -16,12 +16,16 @@ SPELLINGS = {
     "expert count": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
     "experts a token": (
         *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
-        *("top_k_experts", "moe_k", "moe_top_k", "moe_topk"),
+        *("top_k_experts", "moe_k", "moe_top_k", "moe_topk", "moe_router_topk"),
     ),
     "expert width": ("moe_intermediate_size", "expert_intermediate_size", "ffn_hidden_size"),
-    "latent size": ("routed_expert_hidden_size", "moe_latent_size"),
+    "expert FFN width": ("expert_ffn_hidden_size",),
+    "latent size": ("routed_expert_hidden_size", "moe_latent_size", "moe_hidden_size"),
     "shared expert count": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
-    "shared expert width": ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "shared expert width": (
+        *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"),
+        *("shared_experts_intermediate_size", "share_expert_dim", "share_expert_dims"),
+    ),
 }
 
 
@@ -38,6 +42,18 @@ class TextConfig:
 
     def get(self, name: str) -> Any:
         return next((block.get(name) for block in self._blocks if block.get(name) is not None), None)
+
+    def fields(self) -> dict[str, Any]:
+        return {name: value for block in self._blocks for name, value in block.values.items()}
+
+    def has_lists(self, length: int) -> bool:
+        return any(_is_list(self.get(name), length) for name in SPELLINGS["expert width"])
+
+    def with_items(self, index: int) -> "TextConfig":
+        """The config with one item of each of the experts' pairs of sizes."""
+        names = (*SPELLINGS["expert width"], *SPELLINGS["expert count"])
+        items = {name: self.get(name)[index] for name in names if _is_list(self.get(name), 2)}
+        return TextConfig({**self.own.values, **items})
 
     def inherited(self, *names: str) -> Any:
         """A setting that may stand at any level. The innermost wins."""
@@ -62,6 +78,10 @@ class TextConfig:
             alternatives = f" (or {', '.join(name.rpartition('.')[2] for name in others)})" if others else ""
             raise InputError(f"{first}{alternatives} is missing{because}")
         return size
+
+
+def _is_list(value: object, length: int) -> bool:
+    return isinstance(value, list) and len(value) == length
 
 
 def _one_size(block: Fields, name: str) -> int:

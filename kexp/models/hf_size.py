@@ -7,27 +7,38 @@ are a few percent, which the room kept for activations covers.
 from collections.abc import Mapping
 from typing import Any
 
+from kexp.models.hf_experts import DENSE_WIDTHS
 from kexp.models.hf_fields import TextConfig
 
 
 def size_block(config: TextConfig, model: Mapping[str, Any]) -> dict[str, Any] | None:
     """The model's `size` block, or None if the config does not say enough. Shapes need none of this."""
-    layers, vocabulary, heads = config.size("layer count"), config.size("vocab_size"), model["heads"]
-    dense_width = config.size("intermediate_size_mlp") or config.size("intermediate_size") or 0
+    # A layer of LongCat's, which has `num_layers`, holds two attentions and two dense MLPs around its experts.
+    doubled = config.size("num_layers") if config.size("expert FFN width") else None
+    layers, vocabulary, heads = doubled or config.size("layer count"), config.size("vocab_size"), model["heads"]
+    widths = map(config.size, ("ffn_hidden_size",) if doubled else (*DENSE_WIDTHS, "intermediate_size"))
+    dense_width = next(filter(None, widths), 0)
     if not layers or not vocabulary or not heads or not (dense_width or model["moe"]):
         return None
     hidden, kv_heads = model["hidden_size"], config.size("KV head count") or heads
     head_dim = config.size("head_dim") or hidden // heads
     mixer = _latent_attention(config, model) if model["mla"] else 2 * hidden * head_dim * (heads + kv_heads)
     mixers, cached, sparse, dense = _layer_counts(config, layers, has_experts=bool(model["moe"]))
-    parameters = (
-        vocabulary * hidden * (1 if config.inherited("tie_word_embeddings") else 2)
-        + mixers * mixer
-        + dense * 3 * hidden * dense_width
-        + (sparse and sparse * _experts(config, model["moe"], hidden))
-    )
-    cache = {} if model["mla"] else {"kv_heads": kv_heads, "head_dim": head_dim}
-    return {"billions": float(f"{parameters / 1e9:.4g}"), "cached_layers": cached, **cache}
+    if doubled:
+        mixers = cached = dense = 2 * layers
+    routed, shared = (sparse * count for count in _experts(config, model["moe"], hidden)) if sparse else (0, 0)
+    embeddings = vocabulary * hidden * (1 if config.inherited("tie_word_embeddings") else 2)
+    rest = embeddings + mixers * mixer + dense * 3 * hidden * dense_width + shared
+    return {
+        "billions": _billions(routed + rest),
+        **({"dense_billions": _billions(rest)} if model.get("dense_precision") else {}),
+        "cached_layers": cached,
+        **({} if model["mla"] else {"kv_heads": kv_heads, "head_dim": head_dim}),
+    }
+
+
+def _billions(parameters: int) -> float:
+    return float(f"{parameters / 1e9:.4g}")
 
 
 def _layer_counts(config: TextConfig, layers: int, has_experts: bool) -> tuple[int, int, int, int]:
@@ -53,7 +64,9 @@ def _latent_attention(config: TextConfig, model: Mapping[str, Any]) -> int:
     return int(query + hidden * (rank + rope) + rank * heads * (plain + value) + heads * value * hidden)
 
 
-def _experts(config: TextConfig, moe: Mapping[str, Any], hidden: int) -> int:
+def _experts(config: TextConfig, moe: Mapping[str, Any], hidden: int) -> tuple[int, int]:
+    """One layer's parameters in routed experts, and in shared ones."""
     matrices, width = 3 if moe["gated"] else 2, moe["intermediate_size"]
     shared = config.size("shared expert width") or (config.size("shared expert count") or 0) * width
-    return int(matrices * (moe["experts"] * width * (moe["latent_size"] or hidden) + shared * hidden))
+    widths = sum(part["experts"] * part["intermediate_size"] for part in (moe, moe.get("vision")) if part)
+    return matrices * widths * (moe["latent_size"] or hidden), matrices * shared * hidden

@@ -1,7 +1,6 @@
-"""Finding a config.json: a file, a model's folder, or a Hugging Face id."""
+"""Finding a model's config: a file, a model's folder, or a Hugging Face id."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from kexp.core.errors import InputError
 from kexp.core.files import read_json
 
 CONFIG = "config.json"
+MISTRAL_CONFIG = "params.json"  # Mistral publishes some models with this alone
 SIDE_FILE = "hf_quant_config.json"  # NVIDIA's Model Optimizer states the precision here, and not in the config
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
@@ -16,35 +16,61 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 def fetch(source: str) -> tuple[str, dict[str, Any]]:
     """A name for the model, and its config."""
     path = Path(source).expanduser()
-    if is_hub_id(source) and not path.exists():
-        name, file = path.name, _download(source, CONFIG)
-        with suppress(InputError):  # few models have one; it lands beside the config
-            _download(source, SIDE_FILE)
-    else:
-        file = path / CONFIG if path.is_dir() else path
-        name = _name(file)
-    content, side = read_json(file), file.with_name(file.name.removesuffix(CONFIG) + SIDE_FILE)
-    if "quantization_config" not in content and side.exists():
-        content["quantization_config"] = read_json(side).get("quantization")
-    return name, content
+    is_remote = is_hub_id(source) and not path.exists()
+    file = _remote_config(source) if is_remote else _local_config(path)
+    content = read_json(file)
+    if "quantization_config" not in content:
+        beside = file.with_name(file.name.removesuffix(CONFIG).removesuffix(MISTRAL_CONFIG) + SIDE_FILE)
+        if (side := _download(source, SIDE_FILE) if is_remote else beside) and side.exists():
+            content["quantization_config"] = read_json(side).get("quantization")
+    return path.name if is_remote else _name(file), content
 
 
 def is_hub_id(source: str) -> bool:
     return bool(HUB_ID.fullmatch(source))
 
 
-def _download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # a local file need not wait for this import
+def _local_config(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    return next((path / name for name in (CONFIG, MISTRAL_CONFIG) if (path / name).exists()), path / CONFIG)
+
+
+def _remote_config(repository: str) -> Path:
+    if file := _download(repository, CONFIG) or _download(repository, MISTRAL_CONFIG):
+        return file
+    raise InputError(
+        f"{repository} is no file or folder here, and Hugging Face did not give it: "
+        f"found no {CONFIG} or {MISTRAL_CONFIG} there, or in its cache if HF_HUB_OFFLINE is set"
+    )
+
+
+def _download(repository: str, name: str) -> Path | None:
+    """None if the repository has no such file. Any other failure raises, or an FP8 model could pass for bf16."""
+    from huggingface_hub import constants, errors, hf_hub_download  # a local file need not wait for this import
 
     try:
         return Path(hf_hub_download(repository, name))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
+            "and then log in with `hf auth login`, or set HF_TOKEN."
+        ) from None
     except Exception as error:  # its errors share no base class across versions
-        cause = " ".join(str(error).split("\n\n")[0].split())
-        raise InputError(f"{repository} is no file or folder here, and Hugging Face did not give it: {cause}") from None
+        # The hub's client reports a failed connection as a file that the cache lacks. Offline, the cache is the model.
+        is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
+        if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
+            return None
+        cause = " ".join(str(error.__cause__ if is_unreachable and error.__cause__ else error).split("\n\n")[0].split())
+        if name == CONFIG:
+            message = f"{repository} is no file or folder here, and Hugging Face did not give it: {cause}"
+        else:
+            message = f"Hugging Face did not say whether {repository} has a {name}, so try again: {cause}"
+        raise InputError(message) from None
 
 
 def _name(file: Path) -> str:
-    if file.name != CONFIG:
+    if file.name not in (CONFIG, MISTRAL_CONFIG):
         return re.sub(r"[_.-]config$", "", file.stem)
     folder = file.absolute().parent
     is_cached = folder.parent.name == "snapshots"  # models--OWNER--NAME/snapshots/COMMIT

@@ -1,6 +1,6 @@
 """A model as kernels see it, and one rank's share of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kexp.core.dtypes import short_name
@@ -9,20 +9,26 @@ from kexp.core.fields import Fields
 from kexp.core.point import Point
 
 KEYS = (
-    "name",
-    "config",
-    "type",
-    "dtype",
-    "precision",
-    "block_shape",
-    "kv_dtype",
-    "hidden_size",
-    "heads",
-    "moe",
-    "mla",
-    "size",
+    *(
+        "name",
+        "config",
+        "type",
+        "architecture",
+        "dtype",
+        "kv_dtype",
+        "hidden_size",
+        "heads",
+        "moe",
+        "mla",
+        "size",
+        "expert_parallel",
+    ),
+    *("precision", "dense_precision", "quant_method", "block_shape", "group_size", "zero_points", "static_scales"),
 )
 DEGREES = ("tp", "ep")
+IN_BLOCKS = ("fp8", "int8")  # the precisions whose scales may cover blocks of a weight
+IN_GROUPS = ("int4", "int8_w8a16")  # those of the weights alone, whose scales cover groups of a row
+USUAL_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Moe:
     shared_experts: int = 0
     """Those that every token visits, and that have a routed expert's shape."""
     gated: bool = True
+    vision: "Moe | None" = None
+    """A second set of experts, which takes the tokens of images."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,8 @@ class Size:
     cached_layers: int
     kv_heads: int | None = None
     head_dim: int | None = None
+    dense_billions: float | None = None
+    """Those outside the routed experts, where they have a precision of their own."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +72,23 @@ class Model:
     moe: Moe | None = None
     mla: Mla | None = None
     precision: str | None = None
-    """The precision of the weights."""
+    """The precision of the weights, or of the experts' where the rest have `dense_precision`."""
     block_shape: tuple[int, int] | None = None
     size: Size | None = None
     tp: int = 1
     ep: int = 1
     type: str | None = None
     """Hugging Face's `model_type`, for what an engine decides by name."""
+    architecture: str | None = None
+    expert_parallel: bool = False
+    """Whether the `ep` ranks are among the `tp` ones, as a server counts them. Otherwise the two degrees multiply."""
+    dense_precision: str | None = None
+    quant_method: str | None = None
+    group_size: int | None = None
+    """The weights of a row that share a scale, where only weights are quantised. -1 is the whole row."""
+    zero_points: bool = False
+    static_scales: bool = False
+    """Whether the checkpoint has scales for the activations too."""
 
     @classmethod
     def parse(cls, content: object) -> "Model | None":
@@ -82,6 +102,9 @@ class Model:
             return None
         fields.require("hidden_size", *(["heads"] if fields.get("mla") else []))
         precision = fields.text("precision") or fields.text("dtype")
+        tp, ep, is_parallel = fields.integer("tp") or 1, fields.integer("ep") or 1, fields.flag("expert_parallel")
+        if is_parallel and tp % ep:
+            raise InputError(f"with expert_parallel, model.ep={ep} must divide model.tp={tp}", key="model.ep")
         return cls(
             name=fields.text("name") or "model",
             hidden_size=fields.integer("hidden_size") or 0,
@@ -91,15 +114,33 @@ class Model:
             precision=precision and short_name(precision),
             block_shape=parse_block_shape(fields, "block_shape"),
             size=_size(fields),
-            tp=fields.integer("tp") or 1,
-            ep=fields.integer("ep") or 1,
+            tp=tp,
+            ep=tp if is_parallel and ep == 1 else ep,
             type=fields.text("type"),
+            architecture=fields.text("architecture"),
+            expert_parallel=is_parallel,
+            dense_precision=fields.text("dense_precision"),
+            quant_method=fields.text("quant_method"),
+            group_size=fields.integer("group_size", least=-1),
+            zero_points=fields.flag("zero_points"),
+            static_scales=fields.flag("static_scales"),
         )
+
+    @property
+    def expert_tp(self) -> int:
+        """The ranks over which one expert's width is divided."""
+        return self.tp // self.ep if self.expert_parallel else self.tp
+
+    def converted(self, precision: str | None) -> "Model":
+        """The model in another precision, of which its checkpoint's way of quantising says nothing."""
+        if precision == self.precision:
+            return self
+        return replace(self, precision=precision, dense_precision=None, quant_method=None)
 
     def shapes(self) -> dict[str, Point]:
         """One rank's shapes, for each part that the model has, before an engine changes them."""
         parts = {"moe": self._moe_shapes(self.moe)} if self.moe else {}
-        heads = self.heads and self._share(self.heads, "attention heads", "tp")
+        heads = self.heads and self._share(self.heads, "attention heads", self.tp)
         if mla := self.mla:  # all heads share one latent vector, which is the value and the start of the key
             parts["mla"] = Point(QH=heads, KVH=1, QKD=mla.kv_lora_rank + mla.qk_rope_head_dim, VD=mla.kv_lora_rank)
         return parts
@@ -107,18 +148,30 @@ class Model:
     def _moe_shapes(self, moe: Moe) -> Point:
         if moe.topk > moe.experts:
             raise InputError(f"{self.name} routes to {moe.topk} experts and has only {moe.experts}")
-        E, N = self._share(moe.experts, "experts", "ep"), self._share(moe.intermediate_size, "intermediate size", "tp")
-        unusual: dict[str, Any] = {} if moe.gated else {"gated": False}
-        if self.block_shape and self.precision == "fp8":
-            unusual["block_shape"] = self.block_shape
-        return Point(E=E, N=N, K=moe.latent_size or self.hidden_size, topk=moe.topk, ep=self.ep, **unusual)
-
-    def _share(self, total: int, what: str, degree: str) -> int:
-        ranks: int = getattr(self, degree)
-        if total % ranks:
+        if self.ep > moe.experts:
             raise InputError(
-                f"model.{degree}={ranks} does not divide the {what} of {self.name} ({total})", key=f"model.{degree}"
+                f"model.ep={self.ep} is more than the experts of {self.name} ({moe.experts})", key="model.ep"
             )
+        N, K = (
+            self._share(moe.intermediate_size, "intermediate size", self.expert_tp),
+            moe.latent_size or self.hidden_size,
+        )
+        unusual: dict[str, Any] = {} if moe.gated else {"gated": False}
+        if moe.experts % self.ep:  # the first ranks take one more, and set the pace
+            unusual["all_experts"] = moe.experts
+        return Point(E=-(-moe.experts // self.ep), N=N, K=K, topk=moe.topk, ep=self.ep, **unusual, **self._scales())
+
+    def _scales(self) -> dict[str, Any]:
+        """What the experts' precision leaves open about their scales."""
+        if self.precision in IN_BLOCKS and self.block_shape:
+            return {"block_shape": self.block_shape}
+        if self.precision in IN_GROUPS and (self.group_size or self.precision == "int4"):
+            return {"group_size": self.group_size or USUAL_GROUP, "zero_points": self.zero_points}
+        return {"static_scales": True} if self.precision == "fp8" and self.static_scales else {}
+
+    def _share(self, total: int, what: str, ranks: int) -> int:
+        if total % ranks:
+            raise InputError(f"model.tp={self.tp} does not divide the {what} of {self.name} ({total})", key="model.tp")
         return total // ranks
 
 
@@ -137,12 +190,18 @@ def _moe(model: Fields) -> Moe | None:
     moe = model.section("moe", Moe.__annotations__)
     experts, topk, width = _required(moe, "experts", "topk", "intermediate_size")
     shared = moe.integer("shared_experts", least=0) or 0
-    return Moe(experts, topk, width, moe.integer("latent_size"), shared, moe.flag("gated", True))
+    text = Moe(experts, topk, width, moe.integer("latent_size"), shared, moe.flag("gated", True))
+    if moe.get("vision") is None:
+        return text
+    experts, width = _required(moe.section("vision", ("experts", "intermediate_size")), "experts", "intermediate_size")
+    return replace(text, vision=replace(text, experts=experts, intermediate_size=width))
 
 
 def _mla(model: Fields) -> Mla | None:
-    names = Mla.__annotations__
-    return None if model.get("mla") is None else Mla(*_required(model.section("mla", names), *names))
+    if model.get("mla") is None:
+        return None
+    (mla := model.section("mla", Mla.__annotations__)).require(*Mla.__annotations__)
+    return Mla(mla.integer("kv_lora_rank") or 0, mla.integer("qk_rope_head_dim", least=0) or 0)
 
 
 def _size(model: Fields) -> Size | None:
@@ -151,7 +210,8 @@ def _size(model: Fields) -> Size | None:
     size = model.section("size", Size.__annotations__)
     size.require("billions", "cached_layers", *([] if model.get("mla") else ["kv_heads", "head_dim"]))
     layers = size.integer("cached_layers", least=0) or 0
-    return Size(size.number("billions") or 0, layers, size.integer("kv_heads"), size.integer("head_dim"))
+    cache = size.integer("kv_heads"), size.integer("head_dim")
+    return Size(size.number("billions") or 0, layers, *cache, size.number("dense_billions"))
 
 
 def _required(fields: Fields, *names: str) -> list[int]:

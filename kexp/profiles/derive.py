@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError, suggest
+from kexp.engines.moe.release import Release, release_for
 from kexp.engines.moe.shapes import objection
-from kexp.engines.registry import DEFAULT_ENGINE
 from kexp.models.model import Model, Size
 from kexp.profiles.profile import Profile
 
@@ -18,7 +18,17 @@ USABLE = 0.9  # of a card, as vLLM's default has it; the rest is for activations
 SCALE_BITS = 0.5  # what group scales add to each weight of under 8 bits
 CACHE_BYTES = 2
 # What a checkpoint can be converted to, each with the capability from which a GPU has units for it.
-OTHER_PRECISIONS = {"fp32": 0, "bf16": 80, "fp16": 0, "fp8": 89, "int8": 0, "int4": 0, "mxfp4": 0, "nvfp4": 100}
+OTHER_PRECISIONS = {
+    "fp32": 0,
+    "bf16": 80,
+    "fp16": 0,
+    "fp8": 89,
+    "fp8_per_channel": 89,
+    "int8": 0,
+    "int4": 0,
+    "mxfp4": 0,
+    "nvfp4": 100,
+}
 
 
 def derive_profiles(
@@ -35,8 +45,14 @@ def derive_profiles(
     for name in allowed.keys() - {model.precision, *OTHER_PRECISIONS}:
         raise InputError(f"unknown precision '{name}'. {suggest(name, OTHER_PRECISIONS)}")
     degrees = [tp for tp in DEGREES if tp <= max(gpus, ALWAYS_LISTED, model.ep) and tp % model.ep == 0]
-    sharded = [replace(model, precision=name, tp=tp) for name in allowed for tp in degrees]
-    profiles = [_profile(one, model.size, engine or DEFAULT_ENGINE, kv_tokens or KV_TOKENS) for one in sharded]
+    spans_all = model.expert_parallel and model.ep == model.tp
+    sharded = [
+        replace(model.converted(name), tp=tp, ep=tp if spans_all else model.ep, expert_parallel=True)
+        for name in allowed
+        for tp in degrees
+    ]
+    release = release_for(engine)
+    profiles = [_profile(one, model.size, release, kv_tokens or KV_TOKENS) for one in sharded]
     # An engine runs a checkpoint's own precision on older cards too, by widening the weights.
     return [
         replace(p, least_capability=OTHER_PRECISIONS.get(str(p.precision))) if p.precision != model.precision else p
@@ -44,26 +60,30 @@ def derive_profiles(
     ]
 
 
-def _profile(model: Model, size: Size, engine: str, kv_tokens: int) -> Profile:
+def _profile(model: Model, size: Size, release: Release, kv_tokens: int) -> Profile:
     try:
-        replace(model, moe=None).shapes()
-        flaw = objection(replace(model, tp=model.tp // model.ep), engine)
+        flaw = objection(model, release)
     except InputError as error:
         flaw = str(error).removeprefix("model.")
     needed = (_weight_bytes(model, size) + kv_tokens * _cache_bytes_a_token(model, size)) / USABLE
-    profile = Profile("", engine, model.precision, model.tp, ep=model.ep, memory_gb=needed / 2**30, flaw=flaw)
+    profile = Profile("", release.engine, model.precision, model.tp, ep=model.ep, memory_gb=needed / 2**30, flaw=flaw)
     return replace(profile, id=profile.description)
 
 
 def _weight_bytes(model: Model, size: Size) -> float:
-    """The bytes of weights on one rank. A checkpoint of several precisions counts as its widest."""
-    widths = [re.search(r"\d+", part) for part in str(model.precision).split("+")]
+    """The bytes of weights on one rank."""
+    dense = (size.dense_billions or 0) if model.dense_precision else 0
+    bits = (size.billions - dense) * _bits(model.precision) + dense * _bits(model.dense_precision or model.precision)
+    return bits * 1e9 / 8 / model.tp
+
+
+def _bits(precision: str | None) -> float:
+    """Layers of several precisions count as the widest."""
+    widths = [re.search(r"\d+", part) for part in str(precision).split("+")]
     if not all(widths):
-        raise InputError(
-            f"the precision '{model.precision}' does not say how many bits a weight has, as fp8 and int4 do"
-        )
+        raise InputError(f"the precision '{precision}' does not say how many bits a weight has, as fp8 and int4 do")
     bits = max(int(width[0]) for width in widths if width)
-    return size.billions * 1e9 * (bits + SCALE_BITS * (bits < 8)) / 8 / model.tp
+    return bits + SCALE_BITS * (bits < 8)
 
 
 def _cache_bytes_a_token(model: Model, size: Size) -> int:

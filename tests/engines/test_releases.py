@@ -1,17 +1,14 @@
-"""The engines' real releases. These run only with KEXP_ENGINES set, since they fetch 260 MB."""
+"""The newest release of each engine, through the command line."""
 
 import json
-import logging
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from engine_loader import own_loader
 from helpers import MIXTRAL, ON_CPU, QUIET, ROOT, python, relabel, table, trials
 
 from kexp.engines.moe.interface import INTERFACES
-from kexp.engines.source import Package
 
-H100 = "NVIDIA H100 80GB HBM3"
 TINY = (
     "model=tiny",
     "model.moe.experts=16",
@@ -22,10 +19,10 @@ TINY = (
     *ON_CPU,
 )
 PRECISIONS = {
-    "fp16": (),
     "tensor": ("model.precision=fp8",),
-    "block": ("model.precision=fp8", "model.block_shape=[32,32]"),
-    "ep": ("model.ep=4",),
+    "channel": ("model.precision=fp8_per_channel", "model.ep=4"),
+    "int8": ("model.precision=int8",),
+    "int4": ("model.precision=int4", "model.group_size=32", "model.zero_points=true"),
 }
 COMPILE = """
 import json, sys
@@ -54,7 +51,7 @@ def listed(*changes):
 @pytest.mark.parametrize("engine", INTERFACES)
 def test_the_engines_kernel_matches_the_reference(cli, engine_source, engine, precision):
     configs = listed(
-        {"USE_TMA": (engine, precision) != ("sglang", "tensor")},
+        {"USE_TMA": engine == "vllm"},
         {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 32, "USE_TMA": False},
     )
     cli(
@@ -91,27 +88,11 @@ def test_a_launch_finds_what_was_compiled_ahead(engine_source, engine, tmp_path)
 
 def test_the_incumbent_is_sglangs_packaged_pair(cli, engine_source):
     words = ("kernel=sglang_moe", "model=deepseek_v3", "model.tp=8", "hardware=h200", "dry_run=true")
-    first, second = cli("run", *words, f"kernel.package={engine_source('sglang')}").stdout.splitlines()[:2]
+    done = cli("run", *words, f"kernel.package={engine_source('sglang')}")
+    first, second = done.stdout.splitlines()[:2]
+    assert "sglang 1.0.1 runs on Triton 3.9.0, and this run tunes with" in done.stderr
     name = "triton_3_5_1/E=257,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128, 128]"
     assert first.endswith(f"{name}.json") and second.endswith(f"{name}_down.json")
-
-
-def own_loader(engine, folder, tuned, monkeypatch):
-    """The engine's `get_moe_configs`, unedited, on an H100, logging through `logging`."""
-    monkeypatch.setenv("SGLANG_MOE_CONFIG_DIR", str(tuned))
-    log, module = logging.getLogger("engine"), list(INTERFACES[engine].calls)[-1]
-    stand_ins = {
-        "__file__": str(folder / f"{module.replace('.', '/')}.py"),
-        "triton": SimpleNamespace(__version__="9.9.9"),
-        "logger": SimpleNamespace(
-            **dict.fromkeys(["info", "warning", "info_once", "warning_once"], lambda *args, **_: log.warning(*args))
-        ),
-        "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False, VLLM_TUNED_CONFIG_FOLDER=str(tuned)),
-        "get_device_name_as_file_name": lambda: H100.replace(" ", "_"),
-        "get_device_name": lambda: H100,
-        "get_exec": lambda: SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False)),
-    }
-    return Package(INTERFACES[engine], folder).extractor.extract(module, ["get_moe_configs"], stand_ins).get_moe_configs
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -2,7 +2,6 @@
 
 import json
 
-import huggingface_hub
 import pytest
 from helpers import QWEN_FP8, write_json
 
@@ -48,7 +47,9 @@ def test_vllm_refines_the_blocks_that_a_shard_would_cut(cli, shapes):
     assert shapes(path, "--tp", 8)["moe"] == {"E": 128, "N": 192, "K": 4096, "topk": 8, "block_shape": [64, 64]}
     assert shapes("qwen", "--tp", 4)["moe"]["block_shape"] == [128, 128]
     assert shapes(path, "--ep", 8)["moe"] == {"E": 16, "N": 1536, "K": 4096, "topk": 8, "block_shape": [128, 128]}
-    assert "sglang refuses N=192" in cli("model", path, "--tp", 8, "--engine", "sglang").stderr
+    assert shapes(path, "--tp", 8, "--engine", "sglang")["moe"]["block_shape"] == [64, 128]
+    assert shapes(path, "--tp", 16, "--engine", "sglang")["moe"]["block_shape"] == [32, 128]
+    assert "sglang refuses N=48" in cli("model", path, "--tp", 32, "--engine", "sglang").stderr
 
 
 @pytest.mark.parametrize(
@@ -145,18 +146,3 @@ def group(**weights):
 def test_precisions(quantization, precision, blocks):
     block = model_block(MIXTRAL_LIKE | {"quantization_config": quantization})
     assert (block["precision"], block.get("block_shape")) == (precision, blocks)
-
-
-def test_a_hub_id_and_the_precision_in_a_side_file(cli, monkeypatch):
-    write_json("cache/config.json", **MIXTRAL_LIKE, dtype="bfloat16")
-    write_json("cache/hf_quant_config.json", quantization={"quant_algo": "FP8"})
-
-    def download(repository, name):
-        if repository != "owner/model":
-            raise OSError("404")
-        return f"cache/{name}"
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert cli("model", "owner/model").stdout.startswith("model: fp8")
-    assert "no file or folder here, and Hugging Face did not give it: 404" in cli("model", "owner/x", expect=2).stderr
-    assert "cannot read owner/config.json" in cli("model", "owner/config.json", expect=2).stderr

@@ -13,7 +13,11 @@ from kexp.core.experiment import FILE_SUFFIX, Experiment, Kernel
 from kexp.core.fields import Fields, unquote
 from kexp.core.plugins import is_file
 from kexp.core.point import Case, Point, point
+from kexp.engines.moe.backends import has_table, usage
+from kexp.engines.moe.file import SCHEMES
+from kexp.engines.moe.release import release_for
 from kexp.engines.registry import ENGINES, tuning_module
+from kexp.hardware.choose import parse_hardware
 from kexp.models.model import Model
 
 OWN_KEYS = ("name", "source", "target", "needs", "draws", "choices")
@@ -87,22 +91,33 @@ def _file_hash(path: Path, key: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def check_applies(kernel: Fields, model: Model) -> None:
+def check_applies(root: Fields, model: Model) -> None:
     """A kernel never tunes another layer, or another precision, in the place of the model's."""
-    name, needs = kernel.text("name"), kernel.text("needs")
+    kernel = root.section("kernel")
+    name, needs, is_own = kernel.text("name"), kernel.text("needs"), short_name(kernel.get("dtype")) == model.precision
     if needs not in (None, "nothing", *model.shapes()):
         cause = "is dense" if needs == "moe" else f"has no {str(needs).upper()} layers"
         raise NotApplicableError(f"kernel={name} does not apply to {model.name}, which {cause}")
+    if needs == "moe" and is_own and kernel.section("choices").get("dtype") and not has_table(model):
+        release, hardware = release_for(root.section("engine").text("name")), parse_hardware(root.get("hardware"))
+        found = usage(model, model.shapes()["moe"], release, hardware if hardware.capability else None)
+        raise NotApplicableError(
+            f"kernel={name} has no {model.precision} to tune for {model.name}, since {found.reason}"
+        )
     if not (offered := kernel.section("choices").sequence("dtype")) or short_name(kernel.get("dtype")) in offered:
         return
     if kernel.get("dtype") is None:
         raise InputError(
             f"{model.name} has no dtype or torch_dtype field. Say what it runs in, such as model.dtype=bf16."
         )
-    if short_name(kernel.get("dtype")) == model.precision:
+    if is_own:
+        # A server asks for the table of its checkpoint's precision, and would never load another's.
+        advice = (
+            "kernel=vllm_moe and kernel=sglang_moe have it" if needs == "moe" and model.precision in SCHEMES else ""
+        )
         raise NotApplicableError(
             f"kernel={name} has no {model.precision}, the precision of {model.name}; it has {', '.join(offered)}. "
-            f"To tune another on purpose, set kernel.dtype={offered[0]}."
+            f"{advice or f'To tune another on purpose, set kernel.dtype={offered[0]}'}."
         )
 
 

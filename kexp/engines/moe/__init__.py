@@ -2,7 +2,9 @@
 
 Beside the modules that every family has:
 
-shapes.py      the shapes that each engine asks for
+release.py     what a release of an engine can do, as its source shows
+shapes.py      the shapes that it asks for; fusion.py has SGLang's shared experts
+backends.py    whether it uses Triton at all, on a card
 launch.py      how each engine launches an entry
 interface.py   the functions of each engine that kexp calls
 """

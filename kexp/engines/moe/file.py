@@ -14,7 +14,15 @@ from kexp.tables.table import Entry, Rule, Table
 
 KNOBS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 REQUIRED_KNOBS = KNOBS[:3]  # shipped files leave out each of the others somewhere
-DTYPE_WORDS = {"fp8": "fp8_w8a8", "fp32": "float32"}  # bf16 and fp16 have no word in a name
+# The quantised precisions that have a table, each with the engines' word for it. bf16 and fp16 have no word.
+SCHEMES = {
+    "fp8": "fp8_w8a8",
+    "fp8_per_channel": "fp8_w8a8",
+    "int8": "int8_w8a8",
+    "int8_w8a16": "int8_w8a16",
+    "int4": "int4_w4a16",
+}
+DTYPE_WORDS = SCHEMES | {"fp32": "float32"}
 NAME = re.compile(
     r"E=(?P<E>\d+),N=(?P<N>\d+),device_name=(?P<device>.*?)(?:,dtype=(?P<dtype>\w+?))?"
     r"(?:,block_shape=\[(?P<bn>\d+),(?P<space> ?)(?P<bk>\d+)\])?(?P<per_channel>,per_channel_quant=True)?"
@@ -76,7 +84,7 @@ def encode(configs: Mapping[int, Config], engine: str, triton_version: str | Non
     # SGLang turns every top-level key into an integer, and would raise on the version.
     content: dict[str, Any] = {"triton_version": triton_version} if engine == "vllm" and triton_version else {}
     for M, config in sorted(configs.items()):
-        content[str(M)] = {knob: config[knob] for knob in KNOBS} | config
+        content[str(M)] = {knob: config[knob] for knob in KNOBS if knob in config} | config
     return json.dumps(content, indent=4) + "\n"
 
 
@@ -87,7 +95,7 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
             continue
         if not isinstance(M := parse_number(key), int):
             raise InputError(f"{path} is no table that kexp reads: its key '{key}' is not a batch size")
-        if not isinstance(config, dict) or not _is_entry(config):
+        if not isinstance(config, dict) or not _is_entry(config, path):
             found = ", ".join(config) if isinstance(config, dict) else repr(config)
             raise InputError(f"{path}: entry {key} must hold {', '.join(REQUIRED_KNOBS)}; it holds {found}")
         knobs = {knob: parse_number(config[knob]) for knob in KNOBS if knob in config}
@@ -107,9 +115,10 @@ def decode(content: Mapping[str, Any], path: Path) -> Table:
     )
 
 
-def _is_entry(config: Mapping[str, Any]) -> bool:
-    """In a `_down` file, USE_TMA alone turns the second GEMM's own config off at that size."""
-    return all(knob in config for knob in REQUIRED_KNOBS) or config.keys() == {"USE_TMA"}
+def _is_entry(config: Mapping[str, Any], path: Path) -> bool:
+    """In a `_down` file, USE_TMA alone turns the second GEMM's own config off. For INT4, vLLM can choose the tile."""
+    required = REQUIRED_KNOBS[:1] if f"dtype={SCHEMES['int4']}" in path.name else REQUIRED_KNOBS
+    return all(knob in config for knob in required) or config.keys() == {"USE_TMA"}
 
 
 def _provenance(content: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -1,65 +1,113 @@
-"""The shapes that an engine really asks for, which are not always the model's. As of vLLM 0.35 and SGLang 1.0."""
+"""The shapes that a release of an engine really asks for, which are not always the model's."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from kexp.core.point import Point
-from kexp.engines.registry import DEFAULT_ENGINE
+from kexp.engines.moe.fusion import is_fused
+from kexp.engines.moe.release import Feature, Release, Sign
 from kexp.models.model import Model
 
-SMALLEST_BLOCK = 32  # vLLM refines no further
-# SGLang decides this for each architecture, and for DeepSeek's also by the number of experts.
-FUSING = {"glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "qwen3_next"}
-FUSING_WITH_256 = {"deepseek_v3", "deepseek_v32", "glm_moe_dsa"}
+SMALLEST_BLOCK = 32  # an FP8 product needs a step of this many, so neither engine refines further
+REFINED_METHODS = (None, "fp8")  # a checkpoint in any other format, such as compressed-tensors, keeps its blocks
+PARTIAL_BLOCKS = Sign("srt/models/bailing_moe_v3.py", "allow_fp8_blockwise_tail")
 
 
-def _vllm(model: Model, moe: Point) -> Point:
-    """Scales whose blocks the shard would cut are repeated over finer blocks."""
-    if not _cuts_blocks(model, moe) or (side := math.gcd(*moe["block_shape"], moe["N"], moe["K"])) < SMALLEST_BLOCK:
-        return moe
-    return Point(moe, block_shape=(side, side))
-
-
-def _sglang(model: Model, moe: Point) -> Point:
-    """A lone shared expert joins the routed ones, as the last, and every token visits it."""
-    if not model.moe or model.moe.shared_experts != 1 or model.ep > 1:
-        return moe
-    if model.type not in (None, *FUSING, *(FUSING_WITH_256 if model.moe.experts == 256 else ())):
-        return moe
-    return Point(moe, E=moe["E"] + 1, topk=moe["topk"] + 1, fused_experts=1)
-
-
-_ADAPTERS: dict[str, Callable[[Model, Point], Point]] = {"vllm": _vllm, "sglang": _sglang}
-
-
-def served_shapes(model: Model, engine: str | None) -> dict[str, Point]:
+def served_shapes(model: Model, release: Release, vendor: str = "nvidia") -> dict[str, Point]:
     """One rank's shapes, for each part that the model has. An engine that kexp has no rules for changes nothing."""
     parts = model.shapes()
-    if "moe" in parts and (adapt := _ADAPTERS.get(engine or DEFAULT_ENGINE)):
-        parts["moe"] = adapt(model, parts["moe"])
+    if "moe" in parts and (adapt := _ADAPTERS.get(release.engine)):
+        parts["moe"] = _with_whole_groups(adapt(model, parts["moe"], release, vendor))
     return parts
 
 
-def objection(model: Model, engine: str | None) -> str | None:
+def served_layers(model: Model, release: Release, vendor: str = "nvidia") -> list[Point]:
+    """Every shape of expert layer in the deployment: of text and of vision, and of ranks that have an expert fewer."""
+    if not model.moe:
+        return []
+    models = [model, *([replace(model, moe=model.moe.vision)] if model.moe.vision else [])]
+    return [rank for one in models for rank in of_each_rank(served_shapes(one, release, vendor)["moe"])]
+
+
+def of_each_rank(moe: Point) -> list[Point]:
+    return [moe, Point(moe, E=moe["E"] - 1)] if moe.get("all_experts") else [moe]
+
+
+def objection(model: Model, release: Release) -> str | None:
     """Why the engine will not load the model when it is sharded like this."""
-    moe = served_shapes(model, engine).get("moe")
-    if not moe or not _cuts_blocks(model, moe):
+    if not (moe := served_shapes(model, release).get("moe")):
+        return None
+    if moe.get("all_experts") and release.engine != "vllm":
+        return f"{release.name} refuses ep={model.ep}, which does not divide the {moe['all_experts']} experts"
+    if 0 < moe.get("group_size", 0) < min(SMALLEST_BLOCK, model.group_size or SMALLEST_BLOCK):
+        return f"{release.name} refuses N={moe['N']}, which cuts the weights' groups"
+    if not _cuts_blocks(model, moe) or _keeps_partial_blocks(model, release):
         return None
     blocks = "x".join(map(str, moe["block_shape"]))
-    return f"{engine or DEFAULT_ENGINE} refuses N={moe['N']}, which cuts the weights' {blocks} blocks"
+    kind = "" if model.quant_method in REFINED_METHODS else f" in a {model.quant_method} checkpoint"
+    return f"{release.name} refuses N={moe['N']}, which cuts the weights' {blocks} blocks{kind}"
 
 
-def sharding_doubt(model: Model) -> str | None:
-    """Engines count expert parallelism within their TP size, and kexp's two degrees multiply."""
-    if not model.moe or model.tp == 1 or model.ep == 1:
+def sharding_doubt(model: Model, advice: str) -> str | None:
+    """Engines count expert parallelism within their TP size, and without `expert_parallel` kexp's degrees multiply."""
+    if not model.moe or model.expert_parallel or model.tp == 1 or model.ep == 1:
         return None
-    own = f"tp={max(1, model.tp // model.ep)} ep={model.ep}"
     return (
         f"tp={model.tp} with ep={model.ep} spreads the experts over {model.tp * model.ep} GPUs. "
-        f"For a server of {max(model.tp, model.ep)} with expert parallelism, give {own}."
+        f"For a server of {max(model.tp, model.ep)} with expert parallelism, add {advice}."
     )
+
+
+def _vllm(model: Model, moe: Point, release: Release, vendor: str) -> Point:
+    """Blocks that the shard would cut become finer squares. Where none is large enough, the shard is padded."""
+    if not _may_refine(model, moe, release):
+        return moe
+    (rows, columns), N, K = moe["block_shape"], moe["N"], moe["K"]
+    if (side := math.gcd(rows, columns, N, K)) >= SMALLEST_BLOCK:
+        return Point(moe, block_shape=(side, side))
+    can_pad = rows == columns and model.ep == 1 and _has_whole_blocks(model, moe)
+    return Point(moe, N=-(-N // rows) * rows) if can_pad and release.has(Feature.PADDED_SHARDS) else moe
+
+
+def _sglang(model: Model, moe: Point, release: Release, vendor: str) -> Point:
+    """Only the side of a block that the shard cuts is refined. A fused shared expert is the last, for every token."""
+    if _may_refine(model, moe, release) and _has_whole_blocks(model, moe) and not _keeps_partial_blocks(model, release):
+        (rows, columns), N = moe["block_shape"], moe["N"]
+        if (step := math.gcd(columns, N)) >= SMALLEST_BLOCK:
+            moe = Point(moe, block_shape=(math.gcd(rows, N), columns), down_block_shape=(rows, step))
+    if is_fused(model, release, vendor):
+        return Point(moe, E=moe["E"] + 1, topk=moe["topk"] + 1, fused_experts=1)
+    return moe
+
+
+_ADAPTERS: dict[str, Callable[[Model, Point, Release, str], Point]] = {"vllm": _vllm, "sglang": _sglang}
+
+
+def _with_whole_groups(moe: Point) -> Point:
+    """For their Triton kernels, both engines halve the groups of a row until the shard cuts none."""
+    if moe.get("group_size", 0) <= 0:
+        return moe
+    return Point(moe, group_size=math.gcd(moe["group_size"], moe["N"], moe["K"]))
+
+
+def _may_refine(model: Model, moe: Point, release: Release) -> bool:
+    is_refinable = model.precision == "fp8" and model.quant_method in REFINED_METHODS
+    return is_refinable and release.has(Feature.REFINED_BLOCKS) and _cuts_blocks(model, moe)
 
 
 def _cuts_blocks(model: Model, moe: Point) -> bool:
     rows, columns = moe.get("block_shape") or (1, 1)
-    return bool(moe["N"] % rows or (model.tp > 1 and moe["N"] % columns))
+    step = moe["down_block_shape"][1] if "down_block_shape" in moe else columns
+    return bool(moe["N"] % rows or (model.expert_tp > 1 and moe["N"] % step))
+
+
+def _has_whole_blocks(model: Model, moe: Point) -> bool:
+    """Whether the weights have only whole blocks before they are sharded."""
+    return not any(size % side for size in (moe["N"] * model.expert_tp, moe["K"]) for side in moe["block_shape"])
+
+
+def _keeps_partial_blocks(model: Model, release: Release) -> bool:
+    is_bailing = model.type == "bailing_hybrid" and model.architecture in (None, "BailingMoeV3ForCausalLM")
+    is_plain = model.ep == 1 and model.quant_method in REFINED_METHODS
+    return release.engine == "sglang" and is_bailing and is_plain and release.shows(PARTIAL_BLOCKS)

@@ -19,30 +19,32 @@ from kexp.core.point import Config, Point, point
 from kexp.engines.family import Tuning
 from kexp.engines.loader import read_table
 from kexp.engines.moe import launch
-from kexp.engines.moe.file import KNOBS, MoeName
+from kexp.engines.moe.backends import ADA, FP8
+from kexp.engines.moe.file import KNOBS, SCHEMES, MoeName
 from kexp.engines.moe.interface import INTERFACES
+from kexp.engines.moe.release import Feature, Release
+from kexp.engines.moe.spaces import narrowed
 from kexp.engines.source import Package
+from kexp.models.model import IN_BLOCKS
 from kexp.tables.table import Entry, GivenTables, Rule, Table
 
 FOLLOW_UP = "down"
 ROW_TILE = "BLOCK_SIZE_M"
-FP8_CAPABILITY = 89
 
 
 def validate(experiment: Experiment) -> None:
     _package(experiment).verify()
     hardware, values = experiment.hardware, experiment.values
-    if values["dtype"] != "fp8":
-        if values["block_shape"]:
-            message = f"kernel.block_shape is for fp8, and kernel.dtype is {values['dtype']}"
-            raise InputError(message, key="kernel.block_shape")
-    elif hardware.is_interpreter and values["activation_dtype"] == "bf16":
+    if values["block_shape"] and values["dtype"] not in IN_BLOCKS:
+        message = f"kernel.block_shape is for fp8 and int8, and kernel.dtype is {values['dtype']}"
+        raise InputError(message, key="kernel.block_shape")
+    if hardware.is_interpreter and values["dtype"] in SCHEMES and values["activation_dtype"] == "bf16":
         raise InputError(
             "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use model.dtype=fp16."
         )
-    elif hardware.vendor == "amd":
+    if values["dtype"] in FP8 and hardware.vendor == "amd":
         raise NotApplicableError("kexp has no FP8 for AMD GPUs, where the engines may use another 8-bit format")
-    elif (hardware.capability or FP8_CAPABILITY) < FP8_CAPABILITY:
+    if values["dtype"] in FP8 and (hardware.capability or ADA) < ADA:
         card = hardware.device_name or hardware.name
         raise NotApplicableError(f"{card} has no FP8 units, so the engine would not use this kernel there")
 
@@ -50,9 +52,9 @@ def validate(experiment: Experiment) -> None:
 def prepare(tuning: Tuning) -> Tuning:
     experiment, given = tuning
     (kernel, engine), package = _kernel_and_engine(experiment), _package(experiment)
-    name = launch.name_for(engine, experiment.values, experiment.hardware.device_name or "interpreter")
-    triton = version("triton").partition("+")[0]
-    main, down = (launch.loaded_file(engine, one, package.tables, triton) for one in (name, name._replace(down=True)))
+    release, name = Release.of(package), _name(experiment, experiment.hardware.device_name)
+    where = package.tables, _engines_triton(package, experiment), release.other_tritons
+    main, down = (launch.loaded_file(engine, one, *where) for one in (name, name._replace(down=True)))
     if given.incumbent and MoeName.parse((path := Path(given.incumbent.name)).name):
         down = beside if (beside := path.with_stem(f"{path.stem}_down")).is_file() else down
     table = given.incumbent or (read_table(main) if main else None)
@@ -63,9 +65,19 @@ def prepare(tuning: Tuning) -> Tuning:
     if down and has_follow_up(experiment):
         events.result(f"Incumbent for the second GEMM: {down}")
         kernel = replace(kernel, given=Point(down_table=_entries(read_table(down), experiment, down=True)))
-    experiment = replace(experiment, kernel=kernel, labels=Point(experiment.labels, **_hidden(package, name)))
+    experiment = replace(
+        experiment, kernel=kernel, labels=Point(experiment.labels, **_hidden(package, name), **release.labels)
+    )
     tables = (one and _as_table(one.name, _entries(one, experiment, False)) for one in given._replace(incumbent=table))
     return Tuning(experiment, GivenTables(*tables))
+
+
+def main_job(tuning: Tuning) -> Tuning:
+    return tuning._replace(experiment=narrowed(tuning.experiment, _release(tuning.experiment), down=False))
+
+
+def file_name(experiment: Experiment, device: str | None) -> str:
+    return _name(experiment, device).filename(_kernel_and_engine(experiment)[1])
 
 
 def has_follow_up(experiment: Experiment) -> bool:
@@ -73,18 +85,20 @@ def has_follow_up(experiment: Experiment) -> bool:
     hardware = experiment.hardware
     if _kernel_and_engine(experiment)[1] == "sglang":
         return True
-    return not hardware.is_interpreter and launch.vllm_reads_down(experiment.values, hardware.capability)
+    reads_any = not hardware.is_interpreter and _release(experiment).has(Feature.DOWN_TABLE)
+    return reads_any and launch.vllm_reads_down(experiment.values, hardware.capability)
 
 
 def follow_up(tuning: Tuning, main: Table) -> Tuning:
     """The job for the second GEMM, which runs beside the main table's new entries."""
     experiment, (kernel, engine) = tuning.experiment, _kernel_and_engine(tuning.experiment)
-    winners, in_use = _winners(main), kernel.given.get("down_table", ())
+    winners, in_use, release = _winners(main), kernel.given.get("down_table", ()), _release(experiment)
 
     def incumbent(M: int, first: Config) -> Config:
         if in_use:
             return Point({**first, **launch.nearest_entry(in_use, M), ROW_TILE: first[ROW_TILE]})
-        return Point(first, USE_TMA=first[launch.TMA] and engine == "sglang")
+        inherits = engine == "sglang" and release.has(Feature.INHERITED_TMA)
+        return Point(first, USE_TMA=inherits and first.get(launch.TMA, False))
 
     space, hints = experiment.space, experiment.space.hints
     if engine == "vllm":  # without TMA, and at the sizes that it does not sort, vLLM takes the main entry anyway
@@ -98,7 +112,7 @@ def follow_up(tuning: Tuning, main: Table) -> Tuning:
         labels=Point(experiment.labels, down=True),
     )
     table = _as_table("the second GEMM's table", tuple((M, incumbent(M, first)) for M, first in winners))
-    return Tuning(experiment, GivenTables(table))
+    return Tuning(narrowed(experiment, release, down=True), GivenTables(table))
 
 
 def follows(identity: Mapping[str, Any], main: Table) -> bool:
@@ -117,6 +131,26 @@ def _kernel_and_engine(experiment: Experiment) -> tuple[Kernel, str]:
 def _package(experiment: Experiment) -> Package:
     kernel, engine = _kernel_and_engine(experiment)
     return Package(INTERFACES[engine], kernel.settings.get("package"))
+
+
+def _release(experiment: Experiment) -> Release:
+    return Release.of(_package(experiment))
+
+
+def _name(experiment: Experiment, device: str | None) -> MoeName:
+    return launch.name_for(_kernel_and_engine(experiment)[1], experiment.values, device or "interpreter")
+
+
+def _engines_triton(package: Package, experiment: Experiment) -> str:
+    """The Triton that the server compiles with, which for an installed engine is the one that tunes."""
+    own = version("triton").partition("+")[0]
+    theirs = (experiment.values.get("package") and package.triton) or own
+    if theirs != own:
+        events.warning(
+            f"{package.engine} {package.version} runs on Triton {theirs}, and this run tunes with {own}. "
+            "The best configs may differ, so tune in the server's environment where you can."
+        )
+    return str(theirs)
 
 
 def _hidden(package: Package, name: MoeName) -> dict[str, tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,15 +10,26 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kexp.engines.moe.file import SCHEMES
 from kexp.engines.moe.launch import nearest_entry
 from kexp.kernels._common import cdiv
 from kexp.kernels._moe.engine_layer import Layer
+from kexp.kernels._moe.operands import Operand
+from kexp.models.model import IN_GROUPS
 
 Config = Mapping[str, Any]
 Entries = Sequence[tuple[int, Config]]
 """An engine's table, in the order of its file."""
 
 GROUPINGS_KEPT = 1024  # every case, draw and row tile of a default job
+
+
+class OtherRanks(Enum):
+    """What an engine's sort does with the pairs of other ranks' experts. Their tiles only write zeros."""
+
+    DROPPED = auto()
+    BY_EXPERT = auto()
+    TOGETHER = auto()
 
 
 class SortedPairs(NamedTuple):
@@ -55,15 +67,24 @@ class Gemms(NamedTuple):
             "A_scale": rows.scales,
             "B": w.values,
             "B_scale": w.scales,
+            "B_zp": w.zeros,
             **dict(zip(("sorted_token_ids", "expert_ids", "num_tokens_post_padded"), self.groups, strict=True)),
-            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False),
+            **{f"use_{word}": word == SCHEMES.get(layer.precision) for word in SCHEMES.values()},
+            "per_channel_quant": layer.per_channel,
             "topk_weights": layer.weights,
             "mul_routed_weight": second,
             "top_k": 1 if second else layer.experts.shape[1],
             "compute_type": getattr(tl, str(layer.dtype).removeprefix("torch.")),
-            "use_fp8_w8a8": w.scales is not None,
-            "block_shape": layer.blocks and list(layer.blocks),
+            "block_shape": self._block_shape(w),
         }
+
+    def _block_shape(self, w: Operand) -> list[int] | None:
+        """The engines spell a group as a block of no rows, and a whole row as no block."""
+        if not w.blocks or self.layer.per_channel:
+            return None
+        if self.layer.precision in IN_GROUPS:
+            return [0, w.blocks[1]] if w.bits else None
+        return list(w.blocks)
 
 
 def make_gemms(layer: Layer, groups: SortedPairs, first: Config, second: Config, in_slots: bool) -> Gemms:
@@ -86,20 +107,21 @@ def comparable(result: tuple[Tensor, Tensor], gemms: Gemms) -> tuple[Tensor, ...
     return tuple(rows.sum(1) for rows in by_token)
 
 
-def group(layer: Layer, block_m: int, capacity: int) -> SortedPairs:
+def group(layer: Layer, block_m: int, capacity: int, others: OtherRanks) -> SortedPairs:
     """`capacity` is the engine's own bound on the slots, which sizes its grid."""
-    return _group(layer, layer.experts._version, block_m, capacity)
+    return _group(layer, layer.experts._version, block_m, capacity, others)
 
 
 @lru_cache(GROUPINGS_KEPT)
-def _group(layer: Layer, version: int, block_m: int, capacity: int) -> SortedPairs:
+def _group(layer: Layer, version: int, block_m: int, capacity: int, others: OtherRanks) -> SortedPairs:
     experts, E = layer.experts.flatten(), len(layer.w1.values)
-    ids, order = experts.sort(stable=True)
-    counts = ids.bincount(minlength=E)[:E]
-    tiles, own = (counts + block_m - 1) // block_m, int(counts.sum())
+    first = int(others is OtherRanks.TOGETHER)  # their bucket comes before the experts' own
+    buckets, order = (torch.where(experts < E, experts + 1, 0) if first else experts).sort(stable=True)
+    counts = buckets.bincount(minlength=E)[: E if others is OtherRanks.DROPPED else None]
+    tiles, kept = (counts + block_m - 1) // block_m, int(counts.sum())
     padding = tiles * block_m - counts
-    places = torch.arange(own, device=ids.device) + (padding.cumsum(0) - padding)[ids[:own]]
-    slots = experts.new_full((capacity,), len(experts)).index_copy_(0, places, order[:own].int())
-    in_use = torch.repeat_interleave(tiles).int()
+    places = torch.arange(kept, device=experts.device) + (padding.cumsum(0) - padding)[buckets[:kept]]
+    slots = experts.new_full((capacity,), len(experts)).index_copy_(0, places, order[:kept].int())
+    in_use = torch.repeat_interleave(tiles).int() - first
     tile_experts = torch.nn.functional.pad(in_use, (0, cdiv(capacity, block_m) - len(in_use)), value=-1)
-    return SortedPairs(slots, tile_experts, experts.new_tensor([len(in_use) * block_m]))
+    return SortedPairs(slots, tile_experts.where(tile_experts < E, -1), experts.new_tensor([len(in_use) * block_m]))

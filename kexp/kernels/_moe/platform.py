@@ -12,6 +12,11 @@ def nvidia_capability() -> int:
     return int(target.arch) if target.backend == "cuda" else 0
 
 
+def is_integrated(device: torch.device) -> bool:
+    """Whether the GPU shares the host's memory, as a GB10 does."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
 def allow_descriptors(device: torch.device) -> None:
     """A kernel that builds a tensor descriptor needs scratch memory for it."""
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))

@@ -16,6 +16,13 @@ class Router(NamedTuple):
     topk: int
     fused: int = 0
     """How many of them, the last, every token visits."""
+    own: int | None = None
+    """How many this rank has, which get the lowest ids. Every rank has the fused ones."""
+
+    @classmethod
+    def of_rank(cls, E: int, ep: int, topk: int, fused: int, all_experts: int | None) -> "Router":
+        """`all_experts` counts the routed ones, where the ranks do not all have as many."""
+        return cls((all_experts or (E - fused) * ep) + fused, topk, fused, E)
 
     def draw(self, M: int, routing: str, file: str | None, device: torch.device) -> tuple[Tensor, Tensor]:
         """Each token's weights and expert ids, [M, topk]."""
@@ -27,7 +34,9 @@ class Router(NamedTuple):
         if file:  # a stretch of it, since neighbouring tokens were served together
             recorded = _recorded(file, routed, self.topk - self.fused)
             experts = recorded[(torch.randint(len(recorded), ()) + torch.arange(M)) % len(recorded)].to(device)
-        always = torch.arange(routed, self.experts, device=device).expand(M, -1)
+        own = self.own or self.experts
+        always = torch.arange(own - self.fused, own, device=device).expand(M, -1)
+        experts = torch.where(experts < own - self.fused, experts, experts + self.fused)
         return torch.cat([scores.softmax(-1), torch.ones_like(always)], 1), torch.cat([experts, always], 1).int()
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kexp.core.point import Point
-from kexp.kernels._moe.engine_layer import Blocks, Layer, inputs, shared
+from kexp.kernels._moe.engine_layer import Layer, inputs, shared
+from kexp.kernels._moe.operands import Blocks
 
 TOKENS, EXPERTS = 32, 2
 PERIOD = 512  # a size matters to the compiler only through what divides it, so larger ones are cut by multiples of this
@@ -14,8 +15,8 @@ def shrunk(size: int) -> int:
     return min(size, PERIOD + size % PERIOD)
 
 
-def sample_layer(N: int, K: int, dtype: str, block_shape: Blocks) -> Layer:
-    operands = shared("cpu", [{"M": TOKENS}], dtype, EXPERTS, shrunk(N), shrunk(K), 1, block_shape)
+def sample_layer(N: int, K: int, dtype: str, block_shape: Blocks, **scales: Any) -> Layer:
+    operands = shared("cpu", [{"M": TOKENS}], dtype, EXPERTS, shrunk(N), shrunk(K), 1, block_shape, **scales)
     return inputs(operands, TOKENS, 1, 1, dtype, "bf16", block_shape, "uniform", None)
 
 
