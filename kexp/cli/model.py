@@ -88,7 +88,7 @@ def _changes(model: Model, engine: str, moe: Point) -> Iterator[str]:
         second = f", to {list(moe['down_block_shape'])} for the second GEMM" if "down_block_shape" in moe else ""
         yield f"{engine} refines the checkpoint's blocks, which N would cut{second}"
     if (cut := model.shapes()["moe"]["N"]) != moe["N"]:
-        yield f"{engine} pads N from {cut} to whole blocks"
+        yield f"{engine} pads N from {cut}"
     if moe.get("fused_experts"):
         yield f"{engine} fuses the shared expert, which adds one to E and to topk"
     if total := moe.get("all_experts"):

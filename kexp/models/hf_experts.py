@@ -23,7 +23,8 @@ A_SIZE = re.compile(r"(^|_)(size|dims?|width|hidden|intermediate|num|n|count|k|t
 # These look like sizes of the experts, and change no shape of their GEMMs.
 HARMLESS = (
     *("num_expert_group", "num_expert_groups", "num_expert_groups_per_tok", "zero_expert_num", "shared_experts_size"),
-    *("moe_num_layers", "num_moe_layers", "num_redundant_experts", "moe_router_num_groups", "moe_router_group_topk"),
+    *("moe_num_layers", "num_moe_layers", "moe_every_n_layers", "moe_router_num_groups", "moe_router_group_topk"),
+    *("dspark_n_routed_experts", "dspark_num_experts_per_tok", "mtp_n_routed_experts"),  # those of a draft model
 )
 
 

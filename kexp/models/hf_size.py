@@ -14,7 +14,7 @@ from kexp.models.hf_fields import TextConfig
 def size_block(config: TextConfig, model: Mapping[str, Any]) -> dict[str, Any] | None:
     """The model's `size` block, or None if the config does not say enough. Shapes need none of this."""
     # A layer of LongCat's, which has `num_layers`, holds two attentions and two dense MLPs around its experts.
-    doubled = config.size("num_layers") if config.size("expert FFN width") else None
+    doubled = config.size("num_layers") if config.size("expert_ffn_hidden_size") else None
     layers, vocabulary, heads = doubled or config.size("layer count"), config.size("vocab_size"), model["heads"]
     widths = map(config.size, ("ffn_hidden_size",) if doubled else (*DENSE_WIDTHS, "intermediate_size"))
     dense_width = next(filter(None, widths), 0)

@@ -136,6 +136,16 @@ def test_its_own_loader_and_launcher_accept_the_export(cli, release, precision, 
         assert_right(kernel, gemms._replace(first=entry), layer)
 
 
+@pytest.mark.parametrize("tma", [False, True])
+def test_refined_blocks_differ_between_sglangs_two_gemms(engine_source, tma, device):
+    kernel = loaded(release_for("sglang", engine_source("sglang")))
+    operands = kernel.shared(device, [{"M": 5}], "fp8", 2, 96, 128, 2, (32, 128), down_block_shape=(128, 32))
+    layer = kernel.inputs(operands, 5, 2, 2, "fp8", "fp16", (32, 128), "uniform", None)
+    gemms = prepared(kernel, layer, 2, TILE | {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "USE_TMA": tma})
+    assert (gemms.first["BLOCK_SIZE_K"], gemms.second["BLOCK_SIZE_K"]) == (128, 32)
+    assert_right(kernel, gemms, layer)
+
+
 def test_a_key_that_would_crash_it_fails_the_check(cli, release):
     folder = "configs/triton_3_4_0/" if release.engine == "sglang" else ""
     path = write_json(f"{folder}E=8,N=64,device_name=GPU.json", **{"1": TILE | {"USE_TMA": False}})

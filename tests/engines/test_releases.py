@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from engine_loader import own_loader
-from helpers import MIXTRAL, ON_CPU, QUIET, ROOT, python, relabel, table, trials
+from helpers import MIXTRAL, ON_CPU, QUIET, ROOT, python, relabel, table, trials, write_json
 
 from kexp.engines.moe.interface import INTERFACES
 
@@ -22,7 +22,7 @@ PRECISIONS = {
     "tensor": ("model.precision=fp8",),
     "channel": ("model.precision=fp8_per_channel", "model.ep=4"),
     "int8": ("model.precision=int8",),
-    "int4": ("model.precision=int4", "model.group_size=32", "model.zero_points=true"),
+    "int4": ("model.precision=int4", "model.group_size=32", "model.zero_points=true", "cases.M=[1,2]"),
 }
 COMPILE = """
 import json, sys
@@ -130,3 +130,20 @@ def test_sglangs_own_loader_reads_our_pair(cli, engine_source, monkeypatch):
     main, down = load(16, 64, None), load(16, 64, None, down_moe=True, reuse_up_config=False)
     assert main[2]["BLOCK_SIZE_M"] == down[2]["BLOCK_SIZE_M"]
     assert {"USE_TMA": False} | down[2] == table("run/down")["entries"][0]["config"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        ("vllm", "E=8,N=256,device_name=NVIDIA_H100_80GB_HBM3,dtype=int4_w4a16.json"),
+        (
+            "sglang",
+            "configs/triton_3_9_0/E=8,N=192,device_name=NVIDIA_H100_80GB_HBM3,dtype=int8_w8a8,per_channel_quant=True.json",
+        ),
+    ],
+)
+def test_the_engines_quantised_kernels_compile_for_hopper(cli, engine_source, engine, name):
+    entry = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
+    path = write_json(name, **{"1": entry | ({"SPLIT_K": 1} if engine == "vllm" else {})})
+    said = cli("check", path, "--hardware", "h100", "--package", engine_source(engine)).stdout
+    assert f"every entry fits the h100, compiled with {engine}'s kernel" in said

@@ -146,3 +146,44 @@ def group(**weights):
 def test_precisions(quantization, precision, blocks):
     block = model_block(MIXTRAL_LIKE | {"quantization_config": quantization})
     assert (block["precision"], block.get("block_shape")) == (precision, blocks)
+
+
+def experts_group(**weights):
+    return {"targets": ["re:.*mlp.experts.*"], "weights": weights, "input_activations": None}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "keys"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}, {"precision": "int4", "group_size": 64}),
+        (
+            {"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": False},
+            {"precision": "int8_w8a16", "group_size": 128, "zero_points": True},
+        ),
+        ({"quant_method": "w8a8_int8"}, {"precision": "int8"}),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, {"precision": "fp8", "static_scales": True}),
+        ({"quant_method": "mxfp4"}, {"precision": "mxfp4", "dense_precision": "bf16"}),
+        ({"config_groups": {"a": group(type="int", strategy="channel")}}, {"precision": "int8"}),
+        ({"config_groups": {"a": group(type="int", num_bits=4)}}, {"precision": "int4_w4a8"}),
+        ({"config_groups": {"a": group(num_bits=4, group_size=16)}}, {"precision": "nvfp4"}),
+        (
+            {"config_groups": {"a": group(), "b": experts_group(num_bits=4, type="int", group_size=32)}},
+            {"precision": "int4", "group_size": 32, "dense_precision": "fp8"},
+        ),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"0.mlp.experts": {"quant_algo": "NVFP4"}, "0.q_proj": {"quant_algo": "FP8"}},
+            },
+            {"precision": "nvfp4", "dense_precision": "fp8"},
+        ),
+        (
+            {"global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}},
+            {"precision": "fp8_per_channel"},
+        ),
+    ],
+)
+def test_how_the_experts_are_quantised(quantization, keys):
+    block = model_block(MIXTRAL_LIKE | {"dtype": "bfloat16", "quantization_config": quantization})
+    named = ("precision", "dense_precision", "group_size", "zero_points", "static_scales")
+    assert {key: block[key] for key in named if key in block} == keys

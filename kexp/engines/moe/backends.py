@@ -57,7 +57,7 @@ def usage(model: Model, moe: Point, release: Release, hardware: Hardware | None)
         how = _forcing(model, moe, release)
         reason = f"{release.name} runs {rival} for {where}, and reads the table only if Triton is forced: {how}"
         return Usage(Used.IF_FORCED, rival, reason)
-    if moe["N"] != model.shapes()["moe"]["N"]:
+    if moe["N"] != model.shapes()["moe"]["N"] and moe.get("block_shape") and model.type != "kimi_linear":
         reason = f"{release.name} pads this shard, and so loads the model, only with --moe-backend triton"
         return Usage(Used.IF_FORCED, "Triton", reason)
     may_lose = release.engine == "vllm" and capability >= GEFORCE_BLACKWELL and moe.get("block_shape") == (128, 128)

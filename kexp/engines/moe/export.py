@@ -57,6 +57,10 @@ def engine_notes(table: Table, engine: str, written: Collection[str]) -> Iterato
         yield f"It holds USE_TMA, on which {older} crashes. For such a server, tune with its source as kernel.package."
     if limit := launch.cuda_int4_limit(release, values):
         yield f"Up to {limit} tokens this release runs a CUDA kernel, so those entries leave it its own tiles."
+    if launch.is_grouped(values) and (engine == "sglang" or not release.has(Feature.TRITON_INT4)):
+        yield "An AWQ or GPTQ checkpoint runs on Marlin, and reads no table, without --quantization moe_wna16."
+    if not release.has(Feature.BACKEND_FLAG):
+        yield "This release has no --moe-backend, so leave that flag out."
     if release.other_tritons:
         yield f"It is filed under Triton {release.other_tritons[0]}, where this release looks whichever it runs on."
     if engine == "vllm" and values.get("dtype") in ("int8", "fp8_per_channel"):

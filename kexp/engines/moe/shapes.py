@@ -11,6 +11,7 @@ from kexp.models.model import Model
 
 SMALLEST_BLOCK = 32  # an FP8 product needs a step of this many, so neither engine refines further
 REFINED_METHODS = (None, "fp8")  # a checkpoint in any other format, such as compressed-tensors, keeps its blocks
+KIMI_PADDING, KIMI_LEAST_WIDTH = Sign("models/kimi_k3/*/model.py", "min_moe_intermediate_per_partition"), 256
 PARTIAL_BLOCKS = Sign("srt/models/bailing_moe_v3.py", "allow_fp8_blockwise_tail")
 
 
@@ -53,14 +54,19 @@ def sharding_doubt(model: Model, advice: str) -> str | None:
     """Engines count expert parallelism within their TP size, and without `expert_parallel` kexp's degrees multiply."""
     if not model.moe or model.expert_parallel or model.tp == 1 or model.ep == 1:
         return None
+    ranks = max(model.tp, model.ep)
     return (
         f"tp={model.tp} with ep={model.ep} spreads the experts over {model.tp * model.ep} GPUs. "
-        f"For a server of {max(model.tp, model.ep)} with expert parallelism, add {advice}."
+        f"For a server of {ranks} with expert parallelism, give tp={ranks} and {advice}."
     )
 
 
 def _vllm(model: Model, moe: Point, release: Release, vendor: str) -> Point:
     """Blocks that the shard would cut become finer squares. Where none is large enough, the shard is padded."""
+    if model.type == "kimi_linear" and model.tp > 1 and model.ep == 1 and release.shows(KIMI_PADDING):
+        moe = Point(moe, N=max(moe["N"], KIMI_LEAST_WIDTH))
+    if model.precision == "int8":  # vLLM loads INT8 with a scale for each channel alone
+        return Point({key: value for key, value in moe.items() if key != "block_shape"})
     if not _may_refine(model, moe, release):
         return moe
     (rows, columns), N, K = moe["block_shape"], moe["N"], moe["K"]
