@@ -1,4 +1,4 @@
-# From NVIDIA's datasheet for AWS. With error correction on, as it ships, 22 GiB of its 24 GB can be used.
+# NVIDIA's published figures. With error correction on, as it ships, 22 GiB of its 24 GB can be used.
 name: a10g
 device_name: NVIDIA A10G
 pci_id: "2237:10de"

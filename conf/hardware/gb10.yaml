@@ -1,4 +1,4 @@
-# From NVIDIA's DGX Spark datasheet. The rate is an eighth of its sparse FP4 figure, and the host shares the memory.
+# NVIDIA's published figures. The rate is an eighth of its sparse FP4 figure, and the host shares the memory.
 name: gb10
 device_name: NVIDIA GB10
 pci_id: "2e12:10de"

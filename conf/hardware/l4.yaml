@@ -1,4 +1,4 @@
-# From NVIDIA's datasheet. With error correction on, as it ships, 22 GiB of its 24 GB can be used.
+# NVIDIA's published figures. With error correction on, as it ships, 22 GiB of its 24 GB can be used.
 name: l4
 device_name: NVIDIA L4
 pci_id: "27b8:10de"

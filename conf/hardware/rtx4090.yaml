@@ -1,4 +1,4 @@
-# From NVIDIA's Ada whitepaper. The rate is with 32-bit accumulation, which GeForce cards do at half speed.
+# NVIDIA's published figures. The rate is with 32-bit accumulation, which GeForce cards do at half speed.
 name: rtx4090
 device_name: NVIDIA GeForce RTX 4090
 pci_id: "2684:10de"

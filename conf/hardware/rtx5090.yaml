@@ -1,4 +1,4 @@
-# From NVIDIA's RTX Blackwell whitepaper. The rate is with 32-bit accumulation, which GeForce cards do at half speed.
+# NVIDIA's published figures. The rate is with 32-bit accumulation, which GeForce cards do at half speed.
 name: rtx5090
 device_name: NVIDIA GeForce RTX 5090
 pci_id: "2b85:10de"

@@ -19,6 +19,7 @@ def shapes(cli):
     [
         ("minimax_m3", ("--tp", 8, *SGLANG), {"E": 129, "N": 384, "topk": 5}),
         ("bailing_v3", ("--tp", 4, *SGLANG), {"E": 513, "topk": 9}),
+        ("bailing_v3", ("--ep", 4, *SGLANG), {"E": 129, "topk": 9}),
         ("glm53", ("--tp", 8, *SGLANG), {"E": 289, "N": 256}),
         ("longcat", ("--tp", 8), {"E": 512, "N": 256}),
         ("deepseek_v4", ("--tp", 2, *SGLANG), {"E": 256, "block_shape": None}),

@@ -18,6 +18,7 @@ class Rule(NamedTuple):
     sign: str = "num_fused_shared_experts"
 
 
+_ANY = ("nvidia", "amd")
 _DEEPSEEK = Rule("deepseek_v2", 256, ("amd",))
 RULES = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "dots_vlm"), _DEEPSEEK),
@@ -28,8 +29,8 @@ RULES = {
     **dict.fromkeys(("glm5_next", "glm5_next_text"), Rule("glm5_next")),
     **dict.fromkeys(("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"), Rule("minimax_m3")),
     "minicpm5_moe": Rule("minicpm5", with_ep=("amd",)),
-    "bailing_hybrid": Rule("bailing_moe_v3", architecture="BailingMoeV3ForCausalLM"),
-    "qwen3_next": Rule("qwen3_next", sign="cuda_shared_expert_fusion=True|fuses_on_cuda=True"),
+    "bailing_hybrid": Rule("bailing_moe_v3", with_ep=_ANY, architecture="BailingMoeV3ForCausalLM"),
+    "qwen3_next": Rule("qwen3_next", with_ep=_ANY, sign="cuda_shared_expert_fusion=True|fuses_on_cuda=True"),
 }
 # DeepSeek's checkpoints in compressed-tensors INT4 keep the shared expert in 16 bits, and later releases notice.
 _APART_IN_INT4 = Sign("srt/models/deepseek_v2.py", "is_wint4afp8_or_wint4a16_config")
