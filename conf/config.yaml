@@ -36,7 +36,7 @@ deployment:
   force: false
 
 check: {rtol: null, atol: null, compare: null, stress: null}
-timing: {cache: cold, warmup_rounds: 0, rounds: null, repeats: 1, average: median, clock_mhz: null}
+timing: {cache: cold, warmup_rounds: 0, rounds: null, max_rounds: 16, repeats: 1, average: median, clock_mhz: null}
 timeout: {compile_s: 120, run_s: 30, start_s: 600}
 compile: {workers: null}
 

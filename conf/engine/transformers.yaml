@@ -11,6 +11,7 @@ knobs:
   page_size: {option: page_size}
   num_blocks: {option: num_blocks}
   memory_share: {option: max_memory_percent}
+  memory_fraction: {option: max_memory_percent}  # the same, by the name that it has in other engines
   cuda_graphs: {option: use_cuda_graph}
 space:
   knobs:

@@ -1,6 +1,8 @@
 # From the documentation of TensorRT-LLM 1.x.
 name: tensorrt_llm
 command: [trtllm-serve, "{model}", --host, 127.0.0.1, --port, "{port}", --extra_llm_api_options, "{options}"]
+args: []
+venv: null
 request: {model: "{model}", temperature: 0, ignore_eos: true}
 knobs:
   block_reuse: {option: kv_cache_config.enable_block_reuse}
@@ -15,6 +17,7 @@ knobs:
   max_batch_tokens: {flag: --max_num_tokens}
   max_requests: {flag: --max_batch_size}
   max_length: {flag: --max_seq_len}
+  memory_fraction: {option: kv_cache_config.free_gpu_memory_fraction}
   kv_dtype: {option: kv_cache_config.dtype}
   tp: {flag: --tp_size}
   ep: {flag: --ep_size}

@@ -1,7 +1,16 @@
 # The flags are those of vLLM 0.35.0.
 name: vllm
-command: [vllm, serve, "{model}", --host, 127.0.0.1, --port, "{port}"]
-env: {VLLM_NO_USAGE_STATS: 1}
+command: [vllm, serve, "{model}", --host, 127.0.0.1, --port, "{port}", --enable-prompt-tokens-details]
+args: []
+venv: null
+# Without an address of its own, it finds one by opening a socket towards the internet.
+env: {VLLM_NO_USAGE_STATS: 1, DO_NOT_TRACK: 1, VLLM_HOST_IP: 127.0.0.1, GLOO_SOCKET_IFNAME: lo}
+dummy:
+  weights: [--load-format, dummy]
+  # Random weights would send every token to the same few experts.
+  env: {VLLM_MOE_ROUTING_SIMULATION_STRATEGY: uniform_random}
+  tokenizer: [--tokenizer, "{tokenizer}"]
+shares_gpu: true
 request: {model: "{model}", temperature: 0, ignore_eos: true}
 knobs:
   block_reuse: {flags: {true: [--enable-prefix-caching], false: [--no-enable-prefix-caching]}}
@@ -13,11 +22,16 @@ knobs:
   max_batch_tokens: {flag: --max-num-batched-tokens}
   max_requests: {flag: --max-num-seqs}
   max_length: {flag: --max-model-len}
+  memory_fraction: {flag: --gpu-memory-utilization}
+  kv_cache_bytes: {flag: --kv-cache-memory-bytes}
   kv_dtype: {flag: --kv-cache-dtype}
   tp: {flag: --tensor-parallel-size}
   expert_parallel: {flag: --enable-expert-parallel}
   moe_backend: {flag: --moe-backend}
   moe_table: {env: VLLM_TUNED_CONFIG_FOLDER, loaded: "Using configuration from {value}/"}
+constraints:
+  # Unchunked, the longest prompt must fit one batch.
+  - chunked_context != false or not max_batch_tokens or max_batch_tokens >= (max_length if max_length else model_length)
 space:
   knobs:
     block_reuse: [true, false]

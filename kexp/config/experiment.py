@@ -56,7 +56,7 @@ def make_experiment(root: Fields, origin: Origin, recording: Recording | None) -
     if kernel:
         cases = with_whole_sizes(cases, kernel)
     if serving:
-        space = serving_space(space, serving.engine, model.tp if model else 1)
+        space = serving_space(space, serving, root, model.tp if model else 1)
     elif root.get("objective"):
         raise InputError(
             "an objective is for a server, and there is no workload. A kernel's is its time.", key="objective"

@@ -23,6 +23,7 @@ PATH_KEYS = (
     "model.config",
     "deployment.manifest",
     "workload.file",
+    "engine.venv",
 )
 COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says so
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>[\w.@/-]+)=(?P<value>.*)|~[\w.@/-]+", re.DOTALL)

@@ -1,6 +1,7 @@
 """A composed config as plain data, with its model read and its profile applied."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -15,6 +16,7 @@ from kexp.core.fields import Fields
 from kexp.engines.registry import ENGINES
 from kexp.jobs.standalone import as_literal
 from kexp.models.hf import read_model
+from kexp.models.hub import GGUF
 
 DECIDING = ("model", "engine", "hardware", "profile", "deployment", "dry_run", "replay")
 
@@ -23,7 +25,11 @@ DECIDING = ("model", "engine", "hardware", "profile", "deployment", "dry_run", "
 def resolve_job(config: DictConfig, groups: ConfigGroups, stated: Collection[str]) -> dict[str, Any]:
     """The config as plain data. This changes `config` too. `stated` has the keys that the user set anywhere."""
     model = Fields(resolved(config, ["model"]), "").section("model")
-    if source := model.text("config"):
+    if (source := model.text("config")) and source.endswith(GGUF) and config.workload is not None:
+        if not Path(source).expanduser().is_file():
+            raise InputError(f"model.config: there is no file {source}", key="model.config")
+        _replace(config, "model", as_literal({"config": source, "name": Path(source).stem}))  # a server reads the rest
+    elif source:
         # A config.json takes the place of a named model, but not of what the user said about it.
         is_named = config.hydra.runtime.choices.model in set(groups.options("model")) - {"none"}
         own = {key: value for key, value in model.values.items() if not is_named or f"model.{key}" in stated}

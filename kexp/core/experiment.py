@@ -109,6 +109,8 @@ class Method:
     """The name of the kernel file's own function that judges a result."""
     stress: str | None = None
     """The name of the kernel file's function that builds harsher inputs, on which winners are checked too."""
+    max_rounds: int = 16
+    """The most rounds that a server's finals grow to."""
 
     @property
     def sampling(self) -> str:

@@ -138,6 +138,7 @@ def _encode_verdict(verdict: Verdict) -> dict[str, Any]:
         "incumbent": verdict.incumbent,
         "incumbent_us": verdict.incumbent_us,
         "gain": gain and {"ratio": gain.ratio, "low": gain.low, "high": gain.high},
+        **({"ending": verdict.ending} if verdict.ending else {}),
     }
 
 
@@ -208,4 +209,5 @@ def _decode_verdict(record: dict[str, Any]) -> Verdict:
         None if incumbent is None else point(incumbent),
         None if record["incumbent_us"] is None else _positive(record["incumbent_us"], "incumbent_us"),
         gain and Gain(_positive(gain["ratio"], "the gain"), float(gain["low"]), float(gain["high"])),
+        str(record["ending"]) if "ending" in record else None,
     )

@@ -4,19 +4,21 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from kexp.core.constraints import Constraint
 from kexp.core.point import Config, Point
 
-LOADS = ("concurrency", "rate")
-LATENCIES = ("ttft", "itl", "latency")
+LOADS = ("concurrency", "rate", "speed")
+LATENCIES = ("ttft", "tpot", "token_gap", "itl", "latency")
 PERCENTILES = (50, 90, 99)
 METRICS = (
     *("requests_per_s", "tokens_per_s"),
     *(f"{latency}_{part}_ms" for latency in LATENCIES for part in ("mean", *(f"p{p}" for p in PERCENTILES))),
     *("host_memory_gib", "gpu_memory_gib"),
 )
+WHOLE = 0.9  # the share of the tokens asked for, or of the rate offered, that counts as all of it
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class KnobRule:
     """The engine's own spelling of some values."""
     loaded: str | None = None
     """The value is a path, and the log must hold this text to show that the server read it."""
+    implies: Point = field(default_factory=Point)
+    """For some values, those that other knobs then need, unless the user sets them."""
+
+
+@dataclass(frozen=True)
+class Dummy:
+    """What the command needs for a model's folder that has only a config."""
+
+    weights: tuple[str, ...] = ()
+    env: Point = field(default_factory=Point)
+    """It goes with random weights."""
+    tokenizer: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,17 @@ class Engine:
     request: Point = field(default_factory=Point)
     """Fields for the body of every request."""
     takes_tokens: bool = True
+    args: tuple[str, ...] = ()
+    """The user's own words, after the command's."""
+    venv: str | None = None
+    dummy: Dummy = Dummy()
+    shares_gpu: bool = False
+    """Whether it takes the same GPU memory beside another server as alone. Some size their cache by what is free."""
+
+    def fixed_value(self, knob: str) -> str | None:
+        """The value that `args` gives to a knob's flag."""
+        words = [part for word in self.args for part in (word.split("=", 1) if word.startswith("-") else [word])]
+        return dict(pairwise(words)).get(str(self.knobs[knob].flag))
 
 
 @dataclass(frozen=True)
@@ -59,6 +84,10 @@ class Workload:
     vocab_size: int
     warmup: int
     memory_interval_s: float
+    models: tuple[str, ...] = ()
+    """The names that requests give as their model, in turn, such as those of LoRA adapters."""
+    max_len: int | None = None
+    """A file's samples with more tokens than this, in and out, are left out."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +111,10 @@ class Serving:
     """A folder, a config.json or a Hugging Face id."""
     workload: Workload
     objective: Objective
+    has_random_weights: bool = False
+    has_made_up_tokenizer: bool = False
+    vocab_size: int = 0
+    """The model's."""
 
 
 def config_id(config: Config) -> str:

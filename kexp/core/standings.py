@@ -7,6 +7,8 @@ from operator import attrgetter
 from kexp.core.point import Case, Config
 from kexp.core.trial import Phase, Trial
 
+FINALISTS_WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
+SERVING_CHALLENGERS = 2  # each may cost the start of a server
 UNCONFIRMED_MARGIN = 1.05  # what a config must gain to displace the incumbent on search times, taken minutes apart
 
 

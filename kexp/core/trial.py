@@ -70,6 +70,8 @@ class Verdict:
     incumbent: Config | None = None
     incumbent_us: float | None = None
     gain: Gain | None = None
+    ending: str | None = None
+    """Why a server's finals ended: they were `clear`, or ran out of `rounds` or of `seconds`."""
 
 
 @dataclass(frozen=True, slots=True)

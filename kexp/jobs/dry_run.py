@@ -5,14 +5,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kexp.bench.serving.command import SHOWN_PORT, command_for
+from kexp.core.experiment import Experiment
+from kexp.core.layout import SERVERS
 from kexp.core.point import Case, Config, format_pairs, without_none
 from kexp.core.problem import Problem
+from kexp.core.serving import Serving, config_id
 from kexp.jobs.job import Job
 from kexp.search.plan import GUIDED_CAP
 
 COUNTED = 20_000  # in a larger space, a sample tells enough
 SAMPLE = 4_000
-CASES_SHOWN = 40
+CASES_SHOWN, COMMANDS_SHOWN = 40, 8
 
 
 def describe(job: Job, folder: Path) -> Iterator[str]:
@@ -36,6 +40,20 @@ def describe(job: Job, folder: Path) -> Iterator[str]:
     limit = experiment.search.max_configs
     until = f", until more is unlikely to pay, and at most {GUIDED_CAP} configs" * experiment.search.is_guided
     yield f"Strategy: {experiment.search.strategy}" + (f", at most {limit:,} configs" if limit else until)
+    if experiment.serving:
+        yield from _commands(experiment, experiment.serving, folder)
+
+
+def _commands(experiment: Experiment, serving: Serving, folder: Path) -> Iterator[str]:
+    space = experiment.space
+    others = experiment.search.configs or map(space.at, range(min(space.size, COUNTED)))
+    is_usable = Problem(space, experiment.cases, experiment.context).is_usable
+    configs = list(filter(is_usable, dict.fromkeys([space.default or space.at(0), *others])))
+    yield "Commands:"
+    for config in configs[:COMMANDS_SHOWN]:
+        yield f"  {command_for(serving, config, SHOWN_PORT, folder.absolute() / SERVERS / config_id(config))}"
+    if len(configs) > COMMANDS_SHOWN:
+        yield f"  and {len(configs) - COMMANDS_SHOWN:,} more"
 
 
 def _pruning(problem: Problem) -> Iterator[str]:

@@ -75,7 +75,7 @@ def _workload_settings(workload: Workload) -> dict[str, object]:
     spans = {"input_len": workload.input_len, "output_len": workload.output_len}
     lengths = {name: span[0] if span[0] == span[1] else span for name, span in spans.items()}
     own = {"file": workload.file} if workload.file else {**lengths, "shared_prefix": workload.shared_prefix}
-    return {**own, "samples": workload.samples}
+    return {**own, "samples": workload.samples, **({"models": workload.models} if workload.models else {})}
 
 
 def adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Manifest:

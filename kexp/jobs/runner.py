@@ -97,7 +97,7 @@ class Runner:
                 self.ending = self._economy.ending(len(self._tried), is_out_of_time=False)
                 return
             self._take(self.bench.collect(None if left_s == math.inf else left_s))
-            total = max(min(allowed, self._problem.space.size), len(self._tried))
+            total = max(min(allowed, self.plan.most_configs), len(self._tried))
             self.progress("search", len(self._tried) - len(self._owed), total)
         self.bench.cancel()
         self.ending = self._economy.ending(len(self._tried), is_out_of_time=True)

@@ -82,6 +82,8 @@ def _anchor_other_paths(saved: dict[str, Any], job: Job) -> None:
     kernel, serving, model = job.experiment.kernel, job.experiment.serving, saved.get("model") or {}
     if kernel and kernel.engine:
         saved["kernel"]["package"] = kernel.settings.get("package")
+    if serving and serving.engine.venv:
+        saved["engine"]["venv"] = serving.engine.venv
     if serving and serving.model:
         model["config"] = serving.model
     else:  # the block already holds all that was read from the config.json

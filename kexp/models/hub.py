@@ -10,12 +10,15 @@ from kexp.core.files import read_json
 CONFIG = "config.json"
 MISTRAL_CONFIG = "params.json"  # Mistral publishes some models with this alone
 SIDE_FILE = "hf_quant_config.json"  # NVIDIA's Model Optimizer states the precision here, and not in the config
+GGUF = ".gguf"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
 
 def fetch(source: str) -> tuple[str, dict[str, Any]]:
     """A name for the model, and its config."""
     path = Path(source).expanduser()
+    if source.endswith(GGUF):
+        raise InputError(f"{source} is a GGUF file, which only a server can take. Give the model's {CONFIG}.")
     is_remote = is_hub_id(source) and not path.exists()
     file = _remote_config(source) if is_remote else _local_config(path)
     content = read_json(file)

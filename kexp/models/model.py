@@ -7,6 +7,7 @@ from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 from kexp.core.point import Point
+from kexp.models.hub import GGUF
 
 KEYS = (
     *(
@@ -100,6 +101,8 @@ class Model:
                     key=f"model.{stated[0]}",
                 )
             return None
+        if str(fields.get("config")).endswith(GGUF):
+            return cls(fields.text("name") or "model", 0)
         fields.require("hidden_size", *(["heads"] if fields.get("mla") else []))
         precision = fields.text("precision") or fields.text("dtype")
         tp, ep, is_parallel = fields.integer("tp") or 1, fields.integer("ep") or 1, fields.flag("expert_parallel")

@@ -131,10 +131,12 @@ def _pareto(run: Run, _: pd.DataFrame) -> Figure | None:
     if run.manifest.timer is not Timer.SERVING:
         return None
     across = next(name for name in shown_metrics(run) if name.endswith("_ms"))
-    figure, (panel,) = _panels(run, 1, (7.5, 5))
     points = [
         (trial.metrics[across], trial.metrics["tokens_per_s"], trial) for trial in latest_trials(run) if trial.metrics
     ]
+    if not points:
+        return None
+    figure, (panel,) = _panels(run, 1, (7.5, 5))
     colours = {config: f"C{n % 10}" for n, config in enumerate(dict.fromkeys(trial.config for *_, trial in points))}
     for x, y, trial in points:
         panel.plot(x, y, "o" if trial.is_valid else "x", c=colours[trial.config])

@@ -8,6 +8,7 @@ from kexp.core.point import format_pairs, without_none
 from kexp.core.trial import Phase, Status, Timer
 from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
+from kexp.results.serving_findings import serving_findings
 from kexp.results.serving_summary import serving_blocks, shown_metrics
 from kexp.results.suite import suite_table
 from kexp.results.tabular import escape, markdown
@@ -48,8 +49,9 @@ def _context(run: Run) -> Iterator[str]:
     if run.manifest.timer is Timer.GPU:
         yield f"- {facts['device']}, Triton {facts['triton']}; {facts['timing']}"
     if run.manifest.timer is Timer.SERVING:
+        weights = "; random weights" * (facts.get("weights") == "random")
         server = " ".join(filter(None, map(facts.get, ("engine", "engine_version"))))
-        yield escape(f"- {facts['model'] or 'The server'}{f' on {server}' * bool(server)}; {facts['device']}")
+        yield escape(f"- {facts['model'] or 'The server'}{f' on {server}' * bool(server)}; {facts['device']}{weights}")
         yield escape(f"- objective: {facts['objective']}" + "".join(f"; {limit}" for limit in facts["limits"]))
     if "engine_hash" in facts:
         yield f"- {facts['engine']} {facts['engine_version']}'s own kernel, source {facts['engine_hash']}"
@@ -123,7 +125,9 @@ def _findings(run: Run) -> Iterator[str]:
     if refused := sum(_is_wrong(run, row) for row in run.manifest.rows):
         advice = "If you trust it, the tolerance or reference() may be at fault: see check.rtol and check.compare."
         yield f"- **The incumbent itself fails the check** on {refused} of {len(run.manifest.rows)} cases. {advice}"
-    if lead := max(map(_unconfirmed_lead, run.results), default=0.0):
+    if run.manifest.timer is Timer.SERVING:
+        yield from serving_findings(run)
+    elif lead := max(map(_unconfirmed_lead, run.results), default=0.0):
         advice = "More timing.rounds, with fresh=true, may settle it."
         yield f"- An incumbent was kept against a rival that looked {lead:.2f}x as fast, within the noise. {advice}"
     yield from (f"- **{disturbance}.** Times may be off." for disturbance in run.manifest.disturbances)

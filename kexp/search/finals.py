@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kexp.core.point import Config
-from kexp.core.standings import Standing
+from kexp.core.standings import FINALISTS_WITHIN, Standing
 from kexp.core.trial import Gain, Trial, Verdict
 from kexp.intervals import TrimmedMean, margin
 
 CHALLENGERS = 4
-SERVING_CHALLENGERS, SERVING_ROUNDS = 2, 4  # each finalist costs the start of a server
-WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
 MIN_GAIN = 1.005  # the draws, and where buffers happen to lie, move a time by about this much in every round alike
 MAX_ROUNDS, MIN_ROUNDS = 10, 5
 RACE_US = 2e6  # slow kernels get fewer rounds
@@ -19,7 +17,7 @@ RACE_US = 2e6  # slow kernels get fewer rounds
 
 def finalists(standing: Standing, incumbent: Config | None, challengers: int = CHALLENGERS) -> list[Config]:
     best = standing.ranking()[: challengers + 1]
-    close = [t.config for t in best if t.config != incumbent and t.time <= WITHIN * best[0].time]
+    close = [t.config for t in best if t.config != incumbent and t.time <= FINALISTS_WITHIN * best[0].time]
     if incumbent is None or incumbent not in standing.searched or standing.has_failed(incumbent):
         return close[:challengers]
     return [incumbent, *close[:challengers]]
@@ -29,13 +27,13 @@ def rounds_for(round_us: float) -> int:
     return max(MIN_ROUNDS, min(MAX_ROUNDS, int(RACE_US / max(round_us, 1.0))))
 
 
-def judge(trials: Sequence[Trial], incumbent: Config | None) -> list[Trial]:
+def judge(trials: Sequence[Trial], incumbent: Config | None, min_gain: float = MIN_GAIN) -> list[Trial]:
     """The race's trials with the winner's last, carrying the verdict. A journal that has it has the whole race."""
     winner = min(trials, key=lambda trial: trial.time)
     verdict = Verdict(tuple(trial.config for trial in trials), incumbent)
     if holder := next((trial for trial in trials if trial.config == incumbent), None):
         gain = None if winner is holder else gain_over(holder, winner)
-        if gain is None or gain.low <= 1 or gain.ratio < MIN_GAIN:
+        if gain is None or gain.low <= 1 or gain.ratio < min_gain:
             winner, gain = holder, Gain(1.0, 1.0, 1.0)
         verdict = replace(verdict, incumbent_us=holder.time, gain=gain)
     return [*(trial for trial in trials if trial is not winner), replace(winner, verdict=verdict)]

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
 from kexp.core import events
@@ -47,6 +48,13 @@ class Plan:
             self.problem = replace(self.problem, space=replace(space, hints=(), runtime=()), only=_limits(pairs))
             self.seeds = list(dict.fromkeys(row.retimed for row in self.rows if row.retimed))
             self.budget = len(self.seeds) + len(self.incumbents)
+
+    @cached_property
+    def most_configs(self) -> int:
+        """How many there are to try, whatever the budget."""
+        if listed := self.experiment.search.configs:
+            return len(set(map(self.problem.base_of, (*self.incumbents, *self.seeds, *listed))))
+        return self.problem.space.size
 
     def row(self, case: Case, facts: CaseFacts) -> Row:
         key = case if facts.key is None else facts.key

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from kexp.core.manifest import Gaps, Row
 from kexp.core.point import Case, Config
 from kexp.core.protocols import Bench, ReportProgress
-from kexp.core.standings import Standing, Standings
+from kexp.core.standings import SERVING_CHALLENGERS, Standing, Standings
 from kexp.core.trial import Phase, Timer, Trial
-from kexp.search import between, finals
+from kexp.search import between, finals, serving_finals
 from kexp.search.plan import Plan
 
 
@@ -25,7 +25,7 @@ class Races:
     progress: ReportProgress
 
     def hold_finals(self) -> None:
-        challengers = finals.SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else finals.CHALLENGERS
+        challengers = SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else finals.CHALLENGERS
         rows = {row.case: row for row in self.plan.rows}
         gaps = {gap.high: gap for gap in between.find_gaps(rows) if self.plan.experiment.search.between_keys}
         for done, row in enumerate(self.plan.rows):
@@ -114,6 +114,10 @@ class Races:
         standing = self.standings[row.case]
         if _was_run(standing, rivals, row.incumbent, phase):
             return [standing.raced[config] for config in rivals]
+        if self.bench.timer is Timer.SERVING:
+            trials = serving_finals.race(self.bench, row.case, rivals, row.incumbent, self.plan.experiment.method)
+            self.record(trials)
+            return trials if trials and trials[0].is_valid else []
         round_us = self._launches_per_sample * sum(standing.searched[c].time for c in rivals if c in standing.searched)
         rounds = between.ROUNDS if phase is Phase.PROBE else self._rounds(round_us, len(rivals))
         if time.monotonic() + (rounds + 1) * round_us / 1e6 > self.deadline:
@@ -131,8 +135,7 @@ class Races:
 
     def _rounds(self, round_us: float, rivals: int) -> int:
         """One round cannot tell two rivals apart."""
-        usual = finals.SERVING_ROUNDS if self.bench.timer is Timer.SERVING else finals.rounds_for(round_us)
-        return max(self.plan.experiment.method.rounds or usual, min(rivals, 2))
+        return max(self.plan.experiment.method.rounds or finals.rounds_for(round_us), min(rivals, 2))
 
     @property
     def _launches_per_sample(self) -> int:

@@ -8,8 +8,10 @@ import asyncio
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 
 parser = argparse.ArgumentParser()
 parser.add_argument("port", type=int)
@@ -18,7 +20,7 @@ parser.add_argument("gap_ms", type=float, nargs="?", default=1)
 parser.add_argument("--mode", default="plain")
 given = parser.parse_args()
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-in_flight = 0
+in_flight = served = 0
 
 
 def chunk(event):
@@ -26,7 +28,14 @@ def chunk(event):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-TOKEN = chunk({"choices": [{"text": "a"}]})
+TOKEN = chunk({"choices": [{"text": "" if given.mode == "blank" else "a"}]})
+# How slow each mode is, given the number of requests before this one.
+SLOWNESS = {
+    "slow": lambda _: 4,
+    "eager": lambda _: 0.2,
+    "cold": lambda before: 60 if before < 8 else 25 if before < 14 else 1,
+    "stall": lambda before: 60 if 14 <= before < 20 else 1,
+}
 
 
 class Connection(asyncio.Protocol):
@@ -45,14 +54,14 @@ class Connection(asyncio.Protocol):
                 self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 
     def complete(self, request):
-        global in_flight
+        global in_flight, served
         in_flight += 1
         if "PROMPTS" in os.environ:
             with open(os.environ["PROMPTS"], "a") as file:  # noqa: PTH123
-                print(json.dumps([os.getpid(), request["prompt"]]), file=file)
+                print(json.dumps([os.getpid(), request["prompt"], request.get("model")]), file=file)
         if given.mode == "abort" or (given.mode == "fragile" and in_flight > 2):
             os.abort()
-        slowness = {"slow": 4, "eager": 0.2}.get(given.mode, 1)
+        slowness, served = SLOWNESS.get(given.mode, lambda _: 1)(served), served + 1
         first_ms = given.first_ms * (80 if given.mode == "eager" else slowness)
         self.transport.write(HEAD)
         request["max_tokens"] = {"curt": 1, "brief": 3}.get(given.mode, request["max_tokens"])
@@ -78,7 +87,8 @@ class Connection(asyncio.Protocol):
             self.send_at(moment + tokens * gap_s, gap_s, sent, request)
         else:
             in_flight -= 1
-            self.transport.write(chunk({"choices": [], "usage": {"completion_tokens": sent}}) + b"0\r\n\r\n")
+            usage = {"completion_tokens": sent, "prompt_tokens": len(request["prompt"])}
+            self.transport.write(chunk({"choices": [], "usage": usage}) + b"0\r\n\r\n")
 
 
 async def main():
@@ -86,6 +96,18 @@ async def main():
         sys.exit("ValueError: no such back end")
     if given.mode == "memory":
         sys.exit("torch.OutOfMemoryError: CUDA out of memory")
+    if given.mode == "buried":
+        print(
+            "(Core pid=7) ERROR 01-01 10:00:00 [core.py:1] ValueError: 3 GiB is more than the available KV cache memory"
+        )
+        print(*(f"  File {number}" for number in range(900)), sep="\n")
+        sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
+    if given.mode == "grumble":
+        for rank in range(2):
+            print(f"(Worker pid={rank}) WARNING 01-01 10:00:0{rank} [moe.py:9] Using default MoE config.")
+    if given.mode == "family":
+        worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), sys.exit(f"my worker's status is {worker.poll()}")))
     if given.mode == "daemon":
         code = "import signal, time; signal.signal(signal.SIGHUP, signal.SIG_IGN); time.sleep(600)"
         subprocess.Popen([sys.executable, "-c", code], start_new_session=True)

@@ -2,13 +2,16 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import transformers
 from helpers import ROOT
 
 from kexp.bench.serving.command import command_for
+from kexp.bench.serving.dummy import write_tokenizer
 from kexp.bench.serving.requests import make_requests
 from kexp.config.blocks.serving import parse_serving
 from kexp.config.groups import CONF
@@ -16,6 +19,7 @@ from kexp.config.yamlfile import read_yaml
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
 
+FRONT_END_FLAGS = {"--host", "--port", "--enable-prompt-tokens-details"}
 MODEL = f"model.config={ROOT / 'experiments/models/llama_1b'}"
 
 
@@ -28,7 +32,7 @@ def test_knobs_become_flags_environment_and_options():
     config = {"block_reuse": False, "multi_block": False, "expert_parallel": False, "tp": 2, "moe_table": "/t"}
     launch = command_for(serving("vllm"), config, 1, Path("o"))
     assert launch.words[2] == "my model; rm x" and "'my model; rm x'" in str(launch)
-    assert launch.words[7:] == [
+    assert launch.words[8:] == [
         *("--no-enable-prefix-caching", "--attention-config.flash_attn_max_num_splits_for_cuda_graph", "1"),
         *("--tensor-parallel-size", "2"),
     ]
@@ -51,7 +55,7 @@ def test_all_reduce_is_a_knob_only_with_several_gpus(cli, engine, alone):
 def test_every_flag_is_in_the_engines_source(engine_source, engine):
     files = ["engine/arg_utils.py"] if engine == "vllm" else ["srt/server_args.py", "srt/arg_groups/fields/*.py"]
     source = "".join(path.read_text() for pattern in files for path in engine_source(engine).glob(pattern))
-    flags = set(re.findall(r"--[a-z-]+", (CONF / "engine" / f"{engine}.yaml").read_text())) - {"--host", "--port"}
+    flags = set(re.findall(r"--[a-z-]+", (CONF / "engine" / f"{engine}.yaml").read_text())) - FRONT_END_FLAGS
     names = {
         f'"{flag.replace("--no-", "--")}"' if engine == "vllm" else f" {flag[2:].replace('-', '_')}:" for flag in flags
     }
@@ -72,6 +76,10 @@ def test_every_flag_is_in_the_engines_source(engine_source, engine):
         ("engine.command='vllm serve'", "a list of words"),
         ("engine.command=[vllm,'{prot}']", "Did you mean {port}"),
         ("engine.command=[vllm,{port:null}]", "in quotes"),
+        ("engine.args='--seed 1'", "a list of words"),
+        ("engine.venv=nowhere", "has no bin folder"),
+        ("cases.speed=[2]", "scales a trace's timestamps"),
+        ("model.config=none.gguf", "there is no file none.gguf"),
         ("engine=none", "a workload needs a server"),
         ("kernel=matmul", "neither kernel="),
     ],
@@ -93,7 +101,7 @@ def test_bad_input(cli, word, message):
 def test_sample_files(text, prompts):
     Path("samples").write_text(text, encoding="utf-16")
     workload = serving("vllm", file="samples", samples=2, output_len=3).workload
-    assert make_requests(workload, True, 0) == [(prompt, 3) for prompt in prompts]
+    assert [request[:2] for request in make_requests(workload, True, 0)] == [(prompt, 3) for prompt in prompts]
 
 
 @pytest.mark.parametrize(
@@ -116,4 +124,67 @@ def test_a_bad_sample_is_named(text, message):
 def test_a_spreadsheet_of_samples():
     Path("samples.csv").write_text('Prompt;output_len\n"a; b\nc";5\n;\nd;\n', encoding="utf-8-sig")
     workload = serving("vllm", file="samples.csv", output_len=3).workload
-    assert make_requests(workload, True, 0) == [("a; b\nc", 5), ("d", 3)]
+    assert [request[:2] for request in make_requests(workload, True, 0)] == [("a; b\nc", 5), ("d", 3)]
+
+
+def commands(cli, engine, *words):
+    said = cli("run", "experiment=serving", f"engine={engine}", MODEL, "dry_run=true", *words).stdout
+    return [line.strip() for line in said.partition("Commands:\n")[2].splitlines()]
+
+
+def test_a_dry_run_shows_the_commands_with_the_users_own_words(cli):
+    first, *_, rest = commands(cli, "vllm", "engine.args=[--max-model-len,4096,--compilation-config,{mode:0}]")
+    assert """--max-model-len 4096 --compilation-config '{"mode": 0}' --enable-prefix-caching""" in first
+    assert rest == "and 8 more"
+
+
+def test_a_folder_with_only_a_config_gets_random_weights_and_a_tokenizer(cli):
+    first = commands(cli, "vllm")[0]
+    assert "--load-format dummy --tokenizer /" in first and "ROUTING_SIMULATION_STRATEGY=uniform_random" in first
+    assert "dummy" not in commands(cli, "vllm", "engine.args=['--load-format=runai']")[0]
+    shutil.copytree(ROOT / "experiments/models/llama_1b", "whole")
+    for name in ("model.safetensors", "tokenizer.json"):
+        Path("whole", name).touch()
+    first = commands(cli, "vllm", "model.config=whole")[0]
+    assert "--load-format" not in first and "--tokenizer" not in first
+
+
+def test_the_made_up_tokenizer_is_one_that_transformers_loads():
+    write_tokenizer(Path("tokenizer"), 50)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tokenizer")
+    assert len(tokenizer.encode("three short words")) == 3 and tokenizer.decode([7, 49]) == "t7 t49"
+
+
+def test_an_engine_may_be_in_another_environment(cli):
+    Path("other/bin").mkdir(parents=True)
+    words = ("run", "experiment=serving", MODEL, "engine=sglang", "engine.venv=other", "hardware=cpu")
+    assert "which is not installed in /" in cli(*words, expect=2).stderr
+    assert f"{Path('other/bin/python').absolute()} -P -m sglang" in commands(cli, "sglang", "engine.venv=other")[0]
+    Path("other/bin/vllm").touch()
+    assert f"{Path('other/bin/vllm').absolute()} serve" in commands(cli, "vllm", "engine.venv=other")[0]
+
+
+def only(**knobs):
+    fixed = dict.fromkeys(("block_reuse", "multi_block", "custom_all_reduce"), "[true]") | {"scheduling": "[no_evict]"}
+    return [f"space.knobs.{name}={values}" for name, values in (fixed | knobs).items()]
+
+
+@pytest.mark.parametrize(
+    ("engine", "args", "unchunked"), [("sglang", "[]", 1), ("vllm", "[]", 1), ("vllm", "[--max-model-len,512]", 2)]
+)
+def test_knobs_that_clash_are_pruned(cli, engine, args, unchunked):
+    found = commands(cli, engine, f"engine.args={args}", *only(max_batch_tokens="[null,512]"))
+    assert len(found) == 2 + unchunked and all(one.count("--chunked-prefill-size") <= 1 for one in found)
+
+
+@pytest.mark.parametrize(
+    ("word", "fraction"),
+    [
+        ("seed=0", "0.7"),
+        ("space.knobs.memory_fraction=[0.5]", "0.5"),
+        ("engine.args=[--mem-fraction-static,0.6]", "0.6"),
+    ],
+)
+def test_unchunked_sglang_gets_a_memory_fraction_with_which_it_starts(cli, word, fraction):
+    (command,) = commands(cli, "sglang", *only(chunked_context="[false]", kv_dtype="[fp8]"), word)
+    assert re.findall(r"--mem-fraction-static (\S+)", command) == [fraction] and "fp8_e4m3" in command

@@ -14,6 +14,9 @@ import pytest
 from helpers import COMMAND, DATA, QUIET, environment, mlflow_client, table, trials, wait_for_no_process_in, write_yaml
 
 from kexp.bench.serving import load
+from kexp.bench.serving.bench import ServingBench
+from kexp.core import events
+from kexp.core.trial import Status, Trial
 
 ENGINE = {
     "name": "paced",
@@ -54,7 +57,8 @@ def test_every_failure_is_a_trial_and_no_server_is_left(cli, tmp_path):
         "timeout.run_s=0.5",
         "workload.warmup=0",
     )
-    assert "mode=brief gave 50% of the tokens" in cli("run", *words).stderr
+    done = cli("run", *words)
+    assert "mode=brief gave 50% of the tokens" in done.stderr and "ok, replies cut to 50%" in done.stdout
     found = {trial["config"]["mode"]: trial for trial in trials("run")}
     assert {mode: trial["status"] for mode, trial in found.items()} == deserved
     assert "Its log ends: ValueError: no such back end" in found["refuse"]["error"]
@@ -79,11 +83,11 @@ def test_no_server_outlives_kill_9(tmp_path):
 def test_one_start_serves_all_loads_and_no_measurement_shares_a_prefix_with_another(cli):
     cli("run", experiment(["pairs"], {"concurrency": [1, 3]}), QUIET)
     sent = [json.loads(line) for line in Path("prompts").read_text().splitlines()]
-    first = [prompt for pid, prompt in sent if pid == sent[0][0]]
-    batches = [first[:2], first[2:8], first[8:]]
-    assert list(map(len, batches)) == [2, 6, 6] and {len(prompt) for prompt in first} == {12}
+    assert len({pid for pid, *_ in sent}) == 1 and {len(prompt) for _, prompt, _ in sent} == {12}
+    prompts = [prompt for _, prompt, _ in sent]
+    batches = [prompts[:2], *(prompts[at : at + 6] for at in range(2, len(prompts), 6))]
     assert all(len({tuple(prompt[:8]) for prompt in batch}) == 1 for batch in batches)
-    assert all(a[0][0] != b[0][0] for a, b in combinations(batches, 2))
+    assert all(a[0][:2] != b[0][:2] for a, b in combinations(batches, 2))
     assert {trial["metrics"]["tokens"] for trial in trials("run")} == {36}, "tokens are counted, and not chunks"
     (report,) = (json.loads(path.read_text()) for path in Path("run/servers").glob("*/report.json"))
     assert [(one["case"]["concurrency"], one["phase"]) for one in report["measurements"]][:3] == [
@@ -107,7 +111,9 @@ def test_the_fastest_config_loses_if_it_breaks_a_limit(cli):
     )
     said = cli("run", path, QUIET).stdout
     assert [entry["config"]["mode"] for entry in table("run")["entries"]] == ["slow", "slow"]
-    assert re.search(r"slow \| +200 \|\n\| +eager \| +none \|", said) and "--mode slow" in said
+    # Six requests of half a second each cannot be finished at 200 a second, or even at 12.
+    sustained = re.search(r"slow \| +([\d.]+), of \d+ offered \|\n\| +eager \| +none \|", said)
+    assert float(sustained[1]) < 12 and "--mode slow" in said
     assert "breaks ttft_p50_ms" in Path("run/results.csv").read_text()
     cli("run", path, QUIET, "objective.limits=['ttft_p50_ms < 0']", "cases.rate=200", expect=1)
 
@@ -133,6 +139,83 @@ def test_a_time_budget_stops_a_server_midway(cli, tmp_path):
     cli("run", experiment(["plain", "mute"]), QUIET, "budget.seconds=5")
     assert [trial["config"]["mode"] for trial in trials("run")] == ["plain"]
     assert not [line for line in wait_for_no_process_in(tmp_path) if "supervisor" not in line]
+
+
+def report():
+    (path,) = Path("run/servers").glob("*/report.json")
+    return json.loads(path.read_text())
+
+
+def test_each_load_is_warmed_up_until_it_settles(cli):
+    cli("run", experiment(["cold"]), QUIET)
+    first, second, *_ = report()["left_out"]
+    assert first["cause"] == second["cause"] == "warm-up"
+    assert trials("run")[0]["metrics"]["latency_mean_ms"] < second["latency_mean_ms"]
+
+
+def test_a_stall_in_a_later_round_is_left_out_and_counted(cli):
+    said = cli("run", experiment(["stall"]), QUIET, "timing.rounds=3").stdout
+    slowest = max(report()["left_out"], key=lambda one: one["latency_mean_ms"])
+    assert slowest["cause"] == "stall" and slowest["latency_mean_ms"] >= 600 and " 0 stalled" not in said
+
+
+def test_a_token_with_no_text_is_still_a_token_arriving(cli):
+    cli("run", experiment(["blank", "pairs"]), QUIET)
+    blank, pairs = (trial["metrics"] for trial in trials("run"))
+    assert blank["token_gap_mean_ms"] == pytest.approx(blank["tpot_mean_ms"], rel=1e-4) and blank["tpot_mean_ms"] > 0
+    # Three chunks of two tokens have two gaps, over which the five tokens after the first are spread.
+    assert pairs["token_gap_mean_ms"] == pytest.approx(2.5 * pairs["tpot_mean_ms"], rel=1e-4)
+    assert pairs["itl_p99_ms"] == pairs["tpot_p99_ms"] and (pairs["input_len_mean"], pairs["output_len_mean"]) == (
+        12,
+        6,
+    )
+
+
+def test_a_failed_start_gets_its_root_cause_and_status(cli):
+    cli("run", experiment(["buried"]), QUIET, expect=1)
+    (trial,) = trials("run")
+    assert trial["status"] == "out_of_resources" and "The cause: ValueError: 3 GiB is more" in trial["error"]
+
+
+def test_the_engines_warnings_are_shown_once(cli):
+    assert cli("run", experiment(["grumble"]), QUIET).stdout.count("The engine warned: Using default MoE config.") == 1
+
+
+def test_the_server_is_signalled_before_its_workers(cli):
+    cli("run", experiment(["family"]), QUIET)
+    assert "my worker's status is None" in next(Path("run/servers").glob("*/server.log")).read_text()
+
+
+def test_requests_name_several_models_in_turn(cli):
+    cli("run", experiment(["plain"]), QUIET, "workload.models=[base,a0,a1]", "workload.warmup=0", "cases.concurrency=1")
+    assert [json.loads(line)[2] for line in Path("prompts").read_text().splitlines()][:6] == ["base", "a0", "a1"] * 2
+
+
+def test_a_trace_is_replayed_at_its_own_pace_or_scaled(cli):
+    Path("trace.csv").write_text("Timestamp,Request tokens,Response tokens\n5,20,2\n5.2,30,2\n5.4,40,2\n")
+    path = experiment(["plain"], workload={"file": "trace.csv", "warmup": 0})
+    cli("run", path, QUIET, "cases={speed:[1,4]}", "~cases.concurrency")
+    assert [trial["metrics"]["offered_per_s"] for trial in trials("run")] == [5, 20]
+    assert trials("run")[0]["metrics"]["seconds"] >= 0.4 and trials("run")[0]["metrics"]["input_len_mean"] == 30
+
+
+def test_progress_counts_the_listed_configs(cli, monkeypatch):
+    seen, emit = [], events.emit
+    monkeypatch.setattr(events, "emit", lambda event: (seen.append(event), emit(event)))
+    cli(
+        "run",
+        experiment(["plain", "slow", "pairs", "eager"]),
+        QUIET,
+        "strategy=list",
+        "strategy.configs=[{mode:pairs}]",
+    )
+    assert {event.total for event in seen if getattr(event, "step", None) == "search"} == {2}
+
+
+def test_a_run_whose_only_config_fails_its_finals_is_still_logged(cli, monkeypatch):
+    monkeypatch.setattr(ServingBench, "race", lambda _, case, configs, *__: [Trial(case, configs[0], Status.ERROR)])
+    assert "Nothing is lost" not in cli("run", experiment(["plain"]), expect=1).stderr
+    assert mlflow_client("outputs/mlflow.db").search_runs(["1"])
 
 
 def test_a_saturated_client_says_so(cli, monkeypatch):

@@ -1,25 +1,30 @@
-"""The serving bench: one start of a server measures a config at every load."""
+"""The serving bench: one start of a server measures a config at every load, and where it can in the finals too."""
 
 import asyncio
+import math
+import sys
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import Distribution
 from pathlib import Path
 from statistics import median
 from typing import Self
 
+from kexp.bench.serving.fleet import Fleet
 from kexp.bench.serving.metrics import medians
 from kexp.bench.serving.requests import make_requests
-from kexp.bench.serving.server_run import ServerRun
+from kexp.bench.serving.server import Failure
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, Point
 from kexp.core.protocols import CaseFacts, Description
 from kexp.core.serving import digest
+from kexp.core.standings import FINALISTS_WITHIN, SERVING_CHALLENGERS, Standings
 from kexp.core.trial import Phase, Status, Timer, Trial
 from kexp.hardware.detect import driver_version
+
+SEARCH_ROUNDS = 3  # the fewest that give an interval narrow enough to settle a large gain with no second start
 
 
 class ServingBench:
@@ -29,20 +34,24 @@ class ServingBench:
 
     def __init__(self, experiment: Experiment, folder: Path, deadline: float) -> None:
         assert experiment.serving is not None
-        self._experiment, self._serving, self._folder, self._deadline = experiment, experiment.serving, folder, deadline
+        self._experiment, self._serving, self._deadline = experiment, experiment.serving, deadline
         self._requests = make_requests(self._serving.workload, self._serving.engine.takes_tokens, experiment.seed)
         self._runner = asyncio.Runner()
         self._work: asyncio.Task[None] | None = None
         self._done: deque[Trial] = deque()
         self._news = asyncio.Event()
-        self._raced: dict[Config, dict[Case, Trial]] = {}
-        self._longest_s = 0.0
+        self._fleet, self._standings = Fleet(experiment, self._requests, folder, self._regret), Standings()
+        self._rounds = defaultdict[tuple[Phase, Case, Config], list[Point]](list)
+        self._raced: set[Case] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._runner.close()  # which cancels the work, and so stops the server
+        try:
+            self._fleet.stop_all()
+        finally:
+            self._runner.close()  # which frees the GPUs' locks
 
     @property
     def description(self) -> Description:
@@ -54,21 +63,20 @@ class ServingBench:
             "server_hash": digest([engine, self._serving.model]),
             "requests_hash": digest(self._requests),
         }
-        with suppress(PackageNotFoundError, ValueError):
-            facts["engine_version"] = version(engine.name)
+        folders = list(map(str, Path(engine.venv).glob("lib/*/site-packages"))) if engine.venv else sys.path
+        for installed in Distribution.discover(name=engine.name, path=folders):
+            facts.setdefault("engine_version", installed.version)
+        if self._serving.has_random_weights:
+            facts["weights"] = "random"
         return Description(facts)
 
     def survey(self, case: Case) -> CaseFacts:
         return CaseFacts()
 
     def submit(self, config: Config, cases: Sequence[Case]) -> None:
-        def emit(trial: Trial) -> None:
-            self._done.append(trial)
-            self._news.set()
-
         async def after(last: asyncio.Task[None] | None) -> None:
-            await (last or asyncio.sleep(0))  # its server must be gone first
-            await self._run_server(config, cases, Phase.SEARCH, 1, emit)
+            await (last or asyncio.sleep(0))
+            await self._search(config, cases)
 
         self._work = self._runner.get_loop().create_task(after(self._work))
         self._work.add_done_callback(lambda _: self._news.set())
@@ -100,43 +108,94 @@ class ServingBench:
         """A server that started now would disturb the one that is being measured."""
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
-        """Two servers cannot share a GPU, so rivals do not take turns. Each is started once, for all the loads."""
+        """Bring each config's rounds at this load up to `rounds`, in turns if the servers can all be up.
+
+        If that would need a start, the first answer is the search's own rounds, which may be enough to decide.
+        """
         self.cancel()
-        for config in configs:
-            if config not in self._raced:
-                if time.monotonic() + rounds * self._longest_s > self._deadline:
-                    return []
-                trials: list[Trial] = []
-                self._runner.run(self._run_server(config, self._experiment.cases, phase, rounds, trials.append))
-                self._raced[config] = {trial.case: trial for trial in trials}
-            if not self._raced[config][case].is_valid:
-                return [self._raced[config][case]]
-        return [self._raced[config][case] for config in configs]
+        is_first, self._raced = case not in self._raced, self._raced | {case}
+        searched = [self._rounds[Phase.SEARCH, case, config] for config in configs]
+        lacking = [config for config in configs if len(self._rounds[phase, case, config]) < rounds]
+        down = [config for config in lacking if config not in self._fleet]
+        if is_first and down and all(searched) and not self._experiment.method.rounds:
+            return [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
+        round_s = sum(own[0]["seconds"] for own in searched if own)
+        owed = rounds - min(len(self._rounds[phase, case, config]) for config in configs)
+        if lacking and time.monotonic() + owed * round_s + len(down) * self._fleet.start_s > self._deadline:
+            return []
+        if failed := self._runner.run(self._hold_rounds(case, configs, rounds, phase)):
+            return [failed]
+        held = min(len(self._rounds[phase, case, config]) for config in configs)  # more may have been measured ahead
+        trials = [self._trial(case, config, phase, self._rounds[phase, case, config][-held:]) for config in configs]
+        return [trial for trial in trials if not trial.is_valid][:1] or trials
 
     def confirm(self, case: Case, config: Config) -> None:
         """A server's replies have no reference to be checked against."""
 
-    async def _run_server(
-        self, config: Config, cases: Sequence[Case], phase: Phase, rounds: int, emit: Callable[[Trial], None]
-    ) -> None:
-        started, left = time.monotonic(), list(cases)
-        while left:  # a server that fails at one load is started again for the next
-            async with AsyncExitStack() as stack:
-                server = ServerRun(self._experiment, config, self._requests, self._folder)
-                if failure := await server.start(stack):
-                    for case in left:
-                        emit(failure.trial(case, config, phase))
-                    return
-                while left and not failure:
-                    case = left.pop(0)
-                    measured, failure = await server.measure(case, phase, rounds)
-                    self._longest_s = max(self._longest_s, (time.monotonic() - started) / rounds)
-                    emit(failure.trial(case, config, phase) if failure else self._trial(case, config, phase, measured))
+    async def _search(self, config: Config, cases: Sequence[Case]) -> None:
+        for other in self._fleet.configs:
+            if self._regret(other) > FINALISTS_WITHIN:
+                self._fleet.stop(other)
+        rounds, failure = min(self._experiment.method.rounds or SEARCH_ROUNDS, SEARCH_ROUNDS), None
+        for case in cases:
+            if not (failure and failure.at_start):  # a server that fails at one load is started again for the next
+                try:
+                    measured = await self._fleet.measure(config, case, Phase.SEARCH, rounds)
+                    self._rounds[Phase.SEARCH, case, config], failure = measured, None
+                except Failure as error:
+                    failure = error
+            trial = (
+                failure.trial(case, config, Phase.SEARCH)
+                if failure
+                else self._trial(case, config, Phase.SEARCH, measured)
+            )
+            self._standings.add([trial])
+            self._done.append(trial)
+            self._news.set()
+
+    async def _hold_rounds(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> Trial | None:
+        """Returns the trial of a config that fails."""
+        while lacking := [config for config in configs if len(self._rounds[phase, case, config]) < rounds]:
+            in_turns = self._fleet.can_hold(configs)
+            if in_turns:  # the order is reversed in every other round, so that a drift favours none
+                done = min(len(self._rounds[phase, case, config]) for config in lacking)
+                config = min(lacking[:: (-1) ** done], key=lambda one: len(self._rounds[phase, case, one]))
+            else:
+                config = max(lacking, key=self._fleet.__contains__)
+            own = self._rounds[phase, case, config]
+            try:
+                wanted, rivals = (1, configs) if in_turns else (rounds - len(own), ())
+                own += await self._fleet.measure(config, case, phase, wanted, rivals)
+            except Failure as failure:
+                return failure.trial(case, config, phase)
+            if not in_turns:
+                await self._measure_ahead(config, rounds, phase)
+        return None
+
+    async def _measure_ahead(self, config: Config, rounds: int, phase: Phase) -> None:
+        """Its server is about to make way for a rival's, so measure it now at the loads whose finals are to come."""
+        with suppress(Failure):  # that load's own finals will meet it again
+            for case in self._experiment.cases:
+                own = self._rounds[phase, case, config]
+                if case not in self._raced and len(own) < rounds and self._regret(config, [case]) <= FINALISTS_WITHIN:
+                    own += await self._fleet.measure(config, case, phase, rounds - len(own))
+
+    def _regret(self, config: Config, cases: Sequence[Case] = ()) -> float:
+        """Its cost over the best, at the load where that is least. The incumbent is in every final, so it has none."""
+        regrets = [math.inf]
+        for case in cases or self._experiment.cases:
+            ranking = self._standings[case].ranking()
+            for place, trial in enumerate(ranking):
+                if trial.config == config and (
+                    config == self._experiment.space.default or place <= SERVING_CHALLENGERS
+                ):
+                    regrets.append(0 if config == self._experiment.space.default else trial.time / ranking[0].time)
+        return min(regrets)
 
     def _trial(self, case: Case, config: Config, phase: Phase, rounds: Sequence[Point]) -> Trial:
-        objective, metrics = self._serving.objective, medians(rounds)
+        objective, metrics = self._serving.objective, Point(medians(rounds), rounds=len(rounds))
         costs = tuple(map(objective.cost_us, rounds))
-        trial = Trial(
-            case, config, Status.OK, median(costs), phase=phase, metrics=metrics, unmet=objective.unmet(metrics)
+        samples, unmet = () if phase is Phase.SEARCH else costs, objective.unmet(metrics)
+        return Trial(
+            case, config, Status.OK, median(costs), phase=phase, samples_us=samples, metrics=metrics, unmet=unmet
         )
-        return trial if phase is Phase.SEARCH else replace(trial, samples_us=costs)

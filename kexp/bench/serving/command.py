@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.core.point import Config, nest
-from kexp.core.serving import KnobRule, Serving
+from kexp.core.serving import Engine, KnobRule, Serving
 
-PLACEHOLDERS = ("port", "model", "options", "python")
+PLACEHOLDERS = ("port", "model", "options", "python", "tokenizer")
+SHOWN_PORT = 8000
 
 
 class ServerCommand(NamedTuple):
@@ -20,17 +21,36 @@ class ServerCommand(NamedTuple):
     options: dict[str, Any]
     proofs: list[str]
     """What the log must hold."""
+    options_file: Path
+    tokenizer: Path | None
+    """Where the server will look for the tokenizer that the model lacks."""
+    programs: Path | None
+    """The folder of the engine's own virtual environment that goes first on its PATH."""
 
     def __str__(self) -> str:
         return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in self.env.items()), shlex.join(self.words)])
 
 
-def command_for(serving: Serving, config: Config, port: int, options_file: Path) -> ServerCommand:
-    engine = serving.engine
-    known = {"port": str(port), "model": serving.model or "", "options": str(options_file), "python": sys.executable}
-    env = {name: filled(_text(value), known) for name, value in engine.env.items()}
-    launch = ServerCommand([filled(word, known) for word in engine.command], env, {}, [])
-    for name, chosen in config.items():
+def command_for(serving: Serving, config: Config, port: int, folder: Path) -> ServerCommand:
+    """`folder` is the config's own, in the run folder."""
+    engine, options_file = serving.engine, folder / "options.yaml"
+    programs = Path(engine.venv, "bin") if engine.venv else None
+    tokenizer = folder.parent / "tokenizer" if serving.has_made_up_tokenizer else None
+    python = str(programs / "python") if programs else sys.executable
+    known = {"port": str(port), "model": serving.model or "", "options": str(options_file), "python": python}
+    known["tokenizer"] = str(tokenizer)
+    words = [
+        *engine.command,
+        *engine.dummy.weights * serving.has_random_weights,
+        *engine.dummy.tokenizer * bool(tokenizer),
+    ]
+    words = [filled(word, known) for word in (*words, *engine.args)]
+    if programs and (programs / words[0]).exists():
+        words[0] = str(programs / words[0])
+    env = {**(engine.dummy.env if serving.has_random_weights else {}), **engine.env}
+    env = {name: filled(_text(value), known) for name, value in env.items()}
+    launch = ServerCommand(words, env, {}, [], options_file, tokenizer, programs)
+    for name, chosen in _with_implied(engine, config).items():
         rule = engine.knobs[name]
         if (value := rule.values.get(_text(chosen).lower(), chosen)) is None:
             continue
@@ -41,6 +61,18 @@ def command_for(serving: Serving, config: Config, port: int, options_file: Path)
         launch.env.update({rule.env: _text(value)} if rule.env else {})
         launch.options.update({rule.option: value} if rule.option else {})
     return launch._replace(options=nest(launch.options))
+
+
+def _with_implied(engine: Engine, config: Config) -> dict[str, Any]:
+    """The config, with the values that its own need of other knobs, where the user has set none."""
+    implied = (engine.knobs[name].implies.get(_text(value).lower(), {}) for name, value in config.items())
+    unset = {
+        name: value
+        for needs in implied
+        for name, value in needs.items()
+        if config.get(name) is None and engine.fixed_value(name) is None
+    }
+    return {**config, **unset}
 
 
 def filled(text: str, known: Mapping[str, str]) -> str:

@@ -15,7 +15,7 @@ import psutil
 from kexp.core.processes import write_output_to
 
 PR_SET_CHILD_SUBREAPER = 36
-GRACE_S = 5
+LEADER_S, GRACE_S = 5, 3
 NOT_FOUND = 127
 
 
@@ -39,6 +39,12 @@ def _run(words: list[str], log: Path) -> int:
 
 def _leave(*_: object) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # The server gets to stop its own workers. If they were signalled with it, it would report them as crashed.
+    leaders = sorted(psutil.Process().children(), key=psutil.Process.create_time)[:1]
+    for leader in leaders:
+        with suppress(psutil.Error):
+            leader.terminate()
+    psutil.wait_procs(leaders, LEADER_S)
     how = signal.SIGTERM
     while family := psutil.Process().children(recursive=True):
         for process in family:

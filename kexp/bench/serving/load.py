@@ -3,17 +3,16 @@
 import asyncio
 import gc
 import json
-import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from kexp.bench.serving.requests import Request
 from kexp.bench.serving.server import Failure
+from kexp.core.point import without_none
 from kexp.core.trial import Status, TimeLimit
 
 ENDPOINT = "/v1/completions"
@@ -25,11 +24,11 @@ BUSY = 0.8  # of a core; or, of the ticks, one in ten late
 
 
 class Reply(NamedTuple):
-    """When a reply's first and last tokens came, in seconds from the request's arrival."""
-
-    first_s: float
-    last_s: float
+    moments: list[float]
+    """When each chunk of tokens came, in seconds from the request's arrival."""
     tokens: int
+    prompt_tokens: int | None
+    cached_tokens: int | None
 
 
 class LoadResult(NamedTuple):
@@ -53,18 +52,15 @@ class Load:
     """How long all streams may go without an event."""
 
     async def send(
-        self, requests: Sequence[Request], concurrency: int | None, rate: float | None, seed: int
+        self, requests: Sequence[Request], concurrency: int | None, schedule: Sequence[float] | None
     ) -> LoadResult:
-        """With a rate, arrivals are Poisson, and a request that has to wait for a stream is already waiting."""
+        """`schedule` has each request's time of arrival. One that then has to wait for a stream is already waiting."""
         exchanges = [_Exchange(self._body(request)) for request in requests]
-        rng, streams = random.Random(seed), min(concurrency or len(requests), len(requests))
-        gaps = (
-            (rng.expovariate(rate) for _ in requests)
-            if rate
-            else (RAMP_S * (n < streams) for n in range(len(requests)))
-        )
+        streams = min(concurrency or len(requests), len(requests))
+        offsets = schedule or [RAMP_S * min(number, streams - 1) for number in range(len(requests))]
         self._in_flight, self._heard, self._lags = 0, time.perf_counter(), list[float]()
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
+        # llama.cpp offers to keep a connection alive, and then closes it under the next request.
+        connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(None)
         gc.disable()  # a collection would pass for a stall of the server
         started, cpu_started = time.perf_counter(), time.thread_time()
         try:
@@ -74,10 +70,10 @@ class Load:
             ):
                 watchdog, free = group.create_task(self._watch()), asyncio.Semaphore(streams)
                 sent = []
-                for exchange, offset in zip(exchanges, accumulate(gaps), strict=True):
+                for exchange, offset in zip(exchanges, offsets, strict=True):
                     await asyncio.sleep(max(0, started + offset - time.perf_counter()))
                     await free.acquire()
-                    exchange.arrival = started + offset if rate else 0.0
+                    exchange.arrival = started + offset if schedule else 0.0
                     sent.append(group.create_task(self._exchange(session, exchange)))
                     sent[-1].add_done_callback(lambda _: free.release())
                 await asyncio.wait(sent)
@@ -94,9 +90,8 @@ class Load:
 
     def _body(self, request: Request) -> bytes:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return json.dumps(
-            {**streaming, **self.extra, "prompt": request.prompt, "max_tokens": request.output_len}
-        ).encode()
+        own = {"prompt": request.prompt, "max_tokens": request.output_len, **without_none({"model": request.model})}
+        return json.dumps({**streaming, **self.extra, **own}).encode()
 
     async def _exchange(self, session: aiohttp.ClientSession, exchange: _Exchange) -> None:
         now = time.perf_counter()
@@ -128,18 +123,22 @@ class Load:
 
 
 def _reply(exchange: _Exchange) -> Reply:
-    texts, choices, tokens = [], [], None
+    chunks: list[tuple[float, bool]] = []
+    usage: Mapping[str, Any] = {}
     for moment, event in _events(exchange.chunks):
         if event.get("error"):
             raise Failure(Status.ERROR, f"a request failed: {str(event['error'])[:200]}")
-        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-        for choice in event.get("choices") or ():
-            choices.append(moment)
-            texts += [moment] * bool(choice.get("text"))
-    if not choices or not isinstance(tokens, int) or tokens < 1:
-        lack = "without the usage that says how many tokens it had" if choices else "with no token"
+        usage = event.get("usage") or usage
+        chunks += [(moment - exchange.arrival, bool(choice.get("text"))) for choice in event.get("choices") or ()]
+    if not chunks or not isinstance(tokens := usage.get("completion_tokens"), int) or tokens < 1:
+        lack = "without the usage that says how many tokens it had" if chunks else "with no token"
         raise Failure(Status.ERROR, f"a request was dropped: its stream ended {lack}")
-    return Reply((texts or choices)[0] - exchange.arrival, (texts or choices)[-1] - exchange.arrival, tokens)
+    # A token may have no text. Only where there are more chunks than tokens is an empty one at either end no token.
+    for end in (-1, 0):
+        while len(chunks) > tokens and not chunks[end][1]:
+            del chunks[end]
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return Reply([moment for moment, _ in chunks], tokens, usage.get("prompt_tokens"), cached)
 
 
 def _events(chunks: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, dict[str, Any]]]:

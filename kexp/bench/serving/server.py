@@ -1,17 +1,19 @@
 """A server, from its start on a free loopback port until it has been stopped."""
 
 import asyncio
-import re
+import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import aiohttp
 import psutil
 
+from kexp.bench.serving import logs
 from kexp.bench.serving.command import ServerCommand
 from kexp.core.point import Case, Config
 from kexp.core.processes import HelperProcess
@@ -19,24 +21,32 @@ from kexp.core.trial import Phase, Status, TimeLimit, Trial
 
 HOST = "127.0.0.1"
 POLL_S = 0.05
-TAIL_BYTES, TAIL_LINES, TAIL_CHARACTERS = 20_000, 3, 500
-OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|can(no|')t allocate memory|No available memory", re.I
-)
+HIGHEST_PORT = 55_535  # SGLang takes the port 10,000 above its own too
+TAIL_BYTES = 20_000
 
 
+@dataclass(eq=False)
 class Failure(Exception):
-    def __init__(self, status: Status, reason: str, time_limit: TimeLimit | None = None) -> None:
-        self.status, self.reason, self.time_limit = status, reason, time_limit
+    status: Status
+    reason: str
+    time_limit: TimeLimit | None = None
+    at_start: bool = False
+
+    @property
+    def is_for_memory(self) -> bool:
+        """Linux kills a process that the host has no memory for."""
+        return self.status is Status.OUT_OF_RESOURCES or (self.status is Status.CRASHED and "SIGKILL" in self.reason)
 
     def trial(self, case: Case, config: Config, phase: Phase) -> Trial:
         return Trial(case, config, self.status, error=self.reason, phase=phase, time_limit=self.time_limit)
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    while True:
+        with socket.socket() as probe:
+            probe.bind((HOST, 0))
+            if (port := int(probe.getsockname()[1])) <= HIGHEST_PORT:
+                return port
 
 
 class Server:
@@ -47,13 +57,13 @@ class Server:
         with log.open("a") as file:
             file.write(f"$ {launch}\n")
         self._log_start = log.stat().st_size  # an earlier start's lines prove nothing about this one
-        self._keeper = HelperProcess("kexp.bench.serving.keeper", {"PYTHONUNBUFFERED": "1", **devices, **launch.env})
+        path = {"PATH": f"{launch.programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}"} if launch.programs else {}
+        self._keeper = HelperProcess(
+            "kexp.bench.serving.keeper", {"PYTHONUNBUFFERED": "1", **devices, **path, **launch.env}
+        )
         self._keeper.connection.send((launch.words, log))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> None:
         self._keeper.stop()
 
     async def wait_until_ready(self, path: str, limit: TimeLimit) -> None:
@@ -81,18 +91,20 @@ class Server:
             f"the server died of {signal.Signals(-code).name}" if code < 0 else f"the server exited with status {code}"
         )
 
-    def explained(self, failure: Failure) -> Failure:
-        """The failure with the end of the server's log added, and with the status that the log gives away."""
+    def explained(self, failure: Failure, at_start: bool = False) -> Failure:
+        """The failure with its cause from the server's log, and with the status that the log gives away."""
         if failure.status is Status.ERROR and self._was_ready and (ending := self.ending(0.5)):
             failure = Failure(Status.CRASHED, f"{ending} under load")
-        tail = self.log()[-TAIL_BYTES:]
-        lines = " | ".join([line.strip() for line in tail.splitlines() if line.strip()][-TAIL_LINES:])
-        status = Status.OUT_OF_RESOURCES if OUT_OF_MEMORY.search(tail) else failure.status
-        return Failure(
-            status,
-            failure.reason + (f". Its log ends: {lines[-TAIL_CHARACTERS:]}" if lines else ""),
-            failure.time_limit,
+        log, status = self.log(), failure.status
+        cause, ending = logs.root_cause(log) if self.ending() else None, logs.ending(log)
+        if logs.OUT_OF_MEMORY.search(cause or log[-TAIL_BYTES:]):
+            status = Status.OUT_OF_RESOURCES
+        elif cause and not self._was_ready:  # SGLang kills itself when one of its processes raises
+            status = Status.ERROR
+        detail = (
+            f". The cause: {cause}" if cause and cause not in ending else f". Its log ends: {ending}" * bool(ending)
         )
+        return Failure(status, failure.reason + detail, failure.time_limit, at_start)
 
     def log(self) -> str:
         with self._log.open("rb") as file:
@@ -100,9 +112,15 @@ class Server:
             return file.read().decode(errors="replace")
 
     def host_bytes(self) -> int:
-        total = 0
+        return int(self._total(lambda process: process.memory_info().rss))
+
+    def cpu_seconds(self) -> float:
+        return self._total(lambda process: sum(process.cpu_times()[:2]))
+
+    def _total(self, figure: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
         with suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
                 with suppress(psutil.Error):
-                    total += process.memory_info().rss
+                    total += figure(process)
         return total

@@ -1,91 +1,133 @@
 """One start of one config's server: its warm-up, its measurements, and its report."""
 
-from contextlib import AsyncExitStack
+import asyncio
+import time
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kexp.bench.serving.command import command_for, filled
+from kexp.bench.serving import logs, steady
+from kexp.bench.serving.command import SHOWN_PORT, command_for, filled
+from kexp.bench.serving.dummy import write_tokenizer
 from kexp.bench.serving.load import Load
 from kexp.bench.serving.metrics import sampling_memory, summed_up
-from kexp.bench.serving.requests import Request, salted
+from kexp.bench.serving.requests import Request, arrivals, salted
 from kexp.bench.serving.server import Failure, Server, free_port
 from kexp.core import events, layout
 from kexp.core.experiment import Experiment
 from kexp.core.files import read_json, write_json
 from kexp.core.point import Case, Config, Point, format_pairs
-from kexp.core.serving import config_id
+from kexp.core.serving import WHOLE, config_id
 from kexp.core.trial import Phase, Status, TimeLimit
-from kexp.hardware.detect import visible_gpus
-from kexp.hardware.lock import GpuLock
+from kexp.hardware.detect import Gpu, used_bytes
 
-SHOWN_PORT = 8000
-WHOLE = 0.9  # of the tokens asked for
+IDLE_LOOK_S = 0.2
+
+
+class Footprint(NamedTuple):
+    host_bytes: float = 0
+    gpu_bytes: float = 0
+    first_gpu_bytes: float = 0
+    """Every server uses the first GPU, so that one decides how many fit."""
+    idle_cores: float = 0
+    """Some engines poll for work in a busy loop."""
 
 
 class ServerRun:
-    def __init__(self, experiment: Experiment, config: Config, requests: list[Request], run_folder: Path) -> None:
+    def __init__(
+        self, experiment: Experiment, config: Config, requests: list[Request], run_folder: Path, gpus: Sequence[Gpu]
+    ) -> None:
         assert experiment.serving is not None
         self._experiment, self._serving, self._config, self._requests = experiment, experiment.serving, config, requests
         self._folder, self._port = run_folder.absolute() / layout.SERVERS / config_id(config), free_port()
-        self._options = self._folder / "options.yaml"
-        self._launch = command_for(self._serving, config, self._port, self._options)
-        self._salts = count()
+        self._launch, self._gpus = command_for(self._serving, config, self._port, self._folder), gpus
+        self._server: Server | None = None
+        self._salts, self._rounds = count(), dict[Case, list[tuple[Point, dict[str, Any]]]]()
+        self.footprint, self.start_s = Footprint(), 0.0
 
-    async def start(self, stack: AsyncExitStack) -> Failure | None:
-        """The server runs, and holds its GPUs' locks, until the stack closes."""
-        hardware, method, workload = self._experiment.hardware, self._experiment.method, self._serving.workload
-        alike = [gpu.uuid for gpu in visible_gpus() if gpu.name == hardware.device_name]
-        self._gpus = alike[: self._config.get("tp")]
-        for uuid in sorted(self._gpus):
-            await stack.enter_async_context(GpuLock(uuid).turn())
-        write_json(self._options, self._launch.options)  # JSON is YAML
-        self._report(None)
-        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
-        self._server = stack.enter_context(Server(self._launch, self._port, devices, self._folder / "server.log"))
-        *_, starting = method.time_limits
+    async def start(self) -> None:
+        workload, (*_, starting), began = self._serving.workload, self._experiment.method.time_limits, time.monotonic()
+        write_json(self._launch.options_file, self._launch.options)  # JSON is YAML
+        if self._launch.tokenizer:
+            write_tokenizer(self._launch.tokenizer, self._serving.vocab_size)
+        self._report(starts=1)
+        before = self._used_bytes()
+        # Older engines read only whole numbers here.
+        devices = (gpu.uuid if gpu.uuid.startswith("MIG") or gpu.vendor == "amd" else gpu.index for gpu in self._gpus)
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
+        server = self._server = Server(self._launch, self._port, environment, self._folder / "server.log")
         try:
-            await self._server.wait_until_ready(self._serving.engine.ready, starting)
+            await server.wait_until_ready(self._serving.engine.ready, starting)
             if workload.warmup:  # a first request may compile kernels, which belongs to starting
-                await self._load(starting).send(self._fresh()[: workload.warmup], None, None, 0)
+                first = self._fresh()[: workload.warmup]
+                await self._load(starting).send(first, None, None)
         except Failure as failure:
-            return self._server.explained(failure)
-        return None
+            raise server.explained(failure, at_start=True) from None
+        grown = [max(0, after - was) for after, was in zip(self._used_bytes(), before, strict=True)]
+        busy_s = server.cpu_seconds()
+        await asyncio.sleep(IDLE_LOOK_S)
+        self.footprint = Footprint(0, sum(grown), sum(grown[:1]), (server.cpu_seconds() - busy_s) / IDLE_LOOK_S)
+        self.start_s = time.monotonic() - began
 
-    async def measure(self, case: Case, phase: Phase, rounds: int) -> tuple[list[Point], Failure | None]:
+    def stop(self) -> None:
+        if self._server:
+            self._report(warnings=logs.warnings(self._server.log()))
+            self._server.stop()
+
+    async def measure(self, case: Case, phase: Phase, wanted: int, others_bytes: float, in_turns: bool) -> list[Point]:
+        """`others_bytes` is the GPU memory of the other servers that are up."""
+        assert self._server is not None
+        rounds, method = self._rounds.setdefault(case, []), self._experiment.method
+        first, warmup_rounds = len(rounds), max(method.warmup_rounds, bool(self._serving.workload.warmup))
         try:
-            measured = [await self._round(case, phase) for _ in range(rounds)]
+            while not (
+                choice := steady.choose([m["latency_mean_ms"] for m, _ in rounds], first, wanted, warmup_rounds)
+            ):
+                rounds.append(await self._round(self._server, case, others_bytes))
             for proof in (proof for proof in self._launch.proofs if proof not in self._server.log()):
                 raise Failure(Status.ERROR, f"the table was not loaded: the server's log lacks '{proof}'")
         except Failure as failure:
-            return [], self._server.explained(failure)
-        return measured, None
-
-    async def _round(self, case: Case, phase: Phase) -> Point:
-        _, running, _ = self._experiment.method.time_limits
-        load = self._load(running)
-        with sampling_memory(self._server.host_bytes, self._gpus, self._serving.workload.memory_interval_s) as memory:
-            outcome = await load.send(self._fresh(), case.get("concurrency"), case.get("rate"), self._experiment.seed)
-        if outcome.was_saturated:
-            where = format_pairs(case) or "this load"
-            events.warning(f"at {where}, the load generator was short of CPU, so latencies are overstated")
-        metrics = summed_up(outcome, memory)
-        self._check_length(metrics["tokens"])
+            raise self._server.explained(failure) from None
+        self.footprint = self.footprint._replace(host_bytes=self._server.host_bytes())
+        kept = [rounds[index] for index in choice.kept]
+        self._warn(case, kept)
+        how = {"phase": phase, "in_turns": in_turns and phase is not Phase.SEARCH, "settled": choice.has_settled}
+        left_out = [index for index in range(first, len(rounds)) if index not in choice.kept]
         self._report(
-            {"case": case, "phase": phase, **metrics, "client_saturated": outcome.was_saturated, "memory": memory}
+            measurements=[{"case": case, **how, **metrics, **details} for metrics, details in kept],
+            left_out=[
+                {"case": case, "cause": "stall" if index in choice.stalled else "warm-up", **rounds[index][0]}
+                for index in left_out
+            ],
         )
-        return metrics
+        return [metrics for metrics, _ in kept]
 
-    def _check_length(self, produced: int) -> None:
-        """Replies that are cut short make every latency look good."""
-        asked = sum(request.output_len for request in self._requests)
-        if produced == len(self._requests) < asked:
+    async def _round(self, server: Server, case: Case, others_bytes: float) -> tuple[Point, dict[str, Any]]:
+        (_, running, _), requests = self._experiment.method.time_limits, self._fresh()
+        schedule = arrivals(requests, case.get("rate"), _speed(case, requests), self._experiment.seed)
+        uuids, every_s = [gpu.uuid for gpu in self._gpus], self._serving.workload.memory_interval_s
+        with sampling_memory(server.host_bytes, uuids, every_s) as memory:
+            outcome = await self._load(running).send(requests, case.get("concurrency"), schedule)
+        metrics = summed_up(outcome, requests, schedule, memory, others_bytes)
+        if metrics["tokens"] == len(requests) and metrics["output_share"] < 1:
             raise Failure(Status.ERROR, "every reply ended at its first token")
-        if produced < WHOLE * asked:
-            said = f"{format_pairs(self._config) or 'the server'} gave {produced / asked:.0%} of the tokens asked for"
-            events.warning(f"{said}, so its figures are not those of this workload")
+        return metrics, {"client_saturated": outcome.was_saturated, "memory": memory}
+
+    def _warn(self, case: Case, kept: Sequence[tuple[Point, dict[str, Any]]]) -> None:
+        """As notes, which are shown once however many rounds repeat them."""
+        if any(details["client_saturated"] for _, details in kept):
+            where = format_pairs(case) or "this load"
+            events.note(f"at {where}, the load generator was short of CPU, so latencies are overstated")
+        if (share := kept[0][0]["output_share"]) < WHOLE:  # replies that are cut short make every latency look good
+            said = f"{format_pairs(self._config) or 'the server'} gave {share:.0%} of the tokens asked for"
+            events.note(f"{said}, so its figures are not those of this workload")
+
+    def _used_bytes(self) -> list[int]:
+        return used_bytes([gpu.uuid for gpu in self._gpus])
 
     def _load(self, silence: TimeLimit) -> Load:
+        assert self._server is not None
         known = {"model": self._serving.model or ""}
         extra = {key: filled(v, known) if isinstance(v, str) else v for key, v in self._serving.engine.request.items()}
         return Load(self._server.url, extra, silence)
@@ -93,11 +135,18 @@ class ServerRun:
     def _fresh(self) -> list[Request]:
         return salted(self._requests, next(self._salts), self._serving.workload.vocab_size)
 
-    def _report(self, measurement: dict[str, Any] | None) -> None:
+    def _report(self, starts: int = 0, **lists: Sequence[Any]) -> None:
+        """Add to the config's report, which earlier starts may have begun."""
         path = self._folder / layout.REPORT
-        earlier = read_json(path)["measurements"] if path.exists() else []
-        command = str(command_for(self._serving, self._config, SHOWN_PORT, self._options))
+        report = read_json(path) if path.exists() else {"measurements": []}
+        for name, added in lists.items():
+            report[name] = [*report.get(name, ()), *added]
+        command = str(command_for(self._serving, self._config, SHOWN_PORT, self._folder))
         write_json(
-            path,
-            {"config": self._config, "command": command, "measurements": earlier + [measurement] * bool(measurement)},
+            path, {"config": self._config, **report, "command": command, "starts": report.get("starts", 0) + starts}
         )
+
+
+def _speed(case: Case, requests: Sequence[Request]) -> float | None:
+    """A trace that is given no load runs at its own pace."""
+    return case.get("speed", None if case or requests[0].arrival_s is None else 1.0)

@@ -8,7 +8,7 @@ from kexp.core.experiment import Hardware, Method
 from kexp.core.fields import Fields
 from kexp.core.point import without_none
 
-TIMING_KEYS = ("cache", "warmup_rounds", "rounds", "repeats", "average", "clock_mhz")
+TIMING_KEYS = ("cache", "warmup_rounds", "rounds", "max_rounds", "repeats", "average", "clock_mhz")
 CHECK_KEYS = ("rtol", "atol", "compare", "stress")
 AVERAGES = ("median", "mean", "none")
 
@@ -34,6 +34,7 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
         timeout.number("start_s") or math.inf,
         check.text("compare"),
         check.text("stress"),
+        timing.integer("max_rounds", least=2) or Method.max_rounds,
     )
 
 

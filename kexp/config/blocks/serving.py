@@ -1,22 +1,42 @@
 """The `engine:`, `workload:` and `objective:` blocks of a serving experiment."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from kexp.bench.serving import dummy
 from kexp.bench.serving.command import PLACEHOLDERS
 from kexp.bench.serving.requests import FIRST_ID, SALT, make_requests
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
 from kexp.core.experiment import Experiment
-from kexp.core.fields import Fields
+from kexp.core.fields import Fields, parse_number
 from kexp.core.point import Point, point
-from kexp.core.serving import LOADS, METRICS, Engine, KnobRule, Objective, Serving, Workload
+from kexp.core.serving import LOADS, METRICS, Dummy, Engine, KnobRule, Objective, Serving, Workload
 from kexp.core.space import Space
+from kexp.models.hf_fields import TextConfig
+from kexp.models.hub import GGUF, fetch
 
-ENGINE_KEYS = ("name", "command", "ready", "env", "request", "prompts", "knobs", "space", "needs")
+ENGINE_KEYS = (
+    "name",
+    "command",
+    "ready",
+    "env",
+    "request",
+    "prompts",
+    "knobs",
+    "space",
+    "needs",
+    "args",
+    "venv",
+    "dummy",
+    "shares_gpu",
+    "constraints",
+)
+MOST_LOOKED_AT = 10_000
 WORKLOAD_KEYS = tuple(Workload.__annotations__)
 
 
@@ -32,12 +52,22 @@ def parse_serving(root: Fields) -> Serving | None:
     if source and (path := Path(source).expanduser()).exists():
         source = str((path.parent if path.name == "config.json" else path).absolute())
     serving = Serving(engine, source, _workload(root.section("workload", WORKLOAD_KEYS)), _objective(root))
-    make_requests(serving.workload, engine.takes_tokens, 0)
+    if _needs_dummy(engine, engine.dummy.weights) and dummy.lacks(source, dummy.WEIGHTS):
+        serving = replace(serving, has_random_weights=True)
+    if _needs_dummy(engine, engine.dummy.tokenizer) and dummy.lacks(source, dummy.TOKENIZERS):
+        vocab_size = TextConfig(fetch(str(source))[1]).required("vocab_size", ", and the model has no tokenizer")
+        serving = replace(serving, has_made_up_tokenizer=True, vocab_size=vocab_size)
+    is_timed = make_requests(serving.workload, engine.takes_tokens, 0)[0].arrival_s is not None
+    if root.section("cases").get("speed") is not None and (not is_timed or root.section("cases").get("rate")):
+        raise InputError(
+            "cases.speed scales a trace's timestamps, so it needs such a file, and no cases.rate", key="cases.speed"
+        )
     return serving
 
 
-def serving_space(space: Space, engine: Engine, tp: int) -> Space:
+def serving_space(space: Space, serving: Serving, root: Fields, tp: int) -> Space:
     """The incumbent is each knob's first value, unless the space names another."""
+    engine = serving.engine
     for name in (name for name in space.knobs if name not in engine.knobs):
         raise InputError(
             f"space.knobs.{name}: engine={engine.name} has no such knob. {suggest(name, engine.knobs)}",
@@ -55,27 +85,60 @@ def serving_space(space: Space, engine: Engine, tp: int) -> Space:
                 )
             if rule.loaded and not Path(str(value)).expanduser().exists():
                 raise InputError(f"space.knobs.{name}: there is no {value}", key=f"space.knobs.{name}")
+    clashes = (_for_space(str(text), space, serving) for text in root.section("engine").sequence("constraints"))
+    configs = list(map(space.at, range(min(space.size, MOST_LOOKED_AT))))
+    binding = (clash for clash in clashes if not all(clash.holds(dict.fromkeys(space.knobs) | one) for one in configs))
+    space = replace(space, constraints=(*space.constraints, *binding))
     return replace(space, default=Point(space.at(0) | (space.default or {})))
+
+
+def _for_space(text: str, space: Space, serving: Serving) -> Constraint:
+    """An engine's constraint, with a value in the place of each name that the space does not have."""
+
+    def value(found: re.Match[str]) -> str:
+        if (name := found[0]) == "model_length":
+            is_readable = serving.model and not serving.model.endswith(GGUF)
+            return str((is_readable and TextConfig(fetch(str(serving.model))[1]).size("max_position_embeddings")) or 0)
+        if name in space.knobs or name not in serving.engine.knobs:
+            return name
+        fixed = serving.engine.fixed_value(name)
+        return "null" if fixed is None else repr(parse_number(fixed))
+
+    return Constraint(re.sub(r"\b[a-z_]+\b", value, text))
+
+
+def _needs_dummy(engine: Engine, words: tuple[str, ...]) -> bool:
+    """A user who gives the flag has said what to load."""
+    return bool(words) and not any(word.partition("=")[0] == words[0] for word in engine.args)
 
 
 def check_serving(experiment: Experiment, root: Fields) -> None:
     assert experiment.serving is not None
     for case in experiment.cases:
         loads = Fields(case, "cases", LOADS)
-        loads.integer("concurrency"), loads.number("rate")
+        loads.integer("concurrency"), loads.number("rate"), loads.number("speed")
     engine, module = experiment.serving.engine, root.section("engine").text("needs")
-    is_missing = (
-        not find_spec(module) if module else "{" not in engine.command[0] and not shutil.which(engine.command[0])
-    )
-    if is_missing and not root.flag("dry_run"):
-        raise NotApplicableError(f"engine={engine.name} needs {module or engine.command[0]}, which is not installed")
+    if not root.flag("dry_run") and not _is_installed(engine, module):
+        where = (
+            f"in {engine.venv}" if engine.venv else "here. If it is in another environment, name that as engine.venv"
+        )
+        raise NotApplicableError(
+            f"engine={engine.name} needs {module or engine.command[0]}, which is not installed {where}"
+        )
+
+
+def _is_installed(engine: Engine, module: str | None) -> bool:
+    """An editable install in another environment shows only in its metadata."""
+    if module:
+        return any(Path(engine.venv).glob(f"lib/*/site-packages/{module}*")) if engine.venv else bool(find_spec(module))
+    return "{" in engine.command[0] or bool(shutil.which(engine.command[0], path=engine.venv and f"{engine.venv}/bin"))
 
 
 def _engine(fields: Fields) -> Engine:
     if not isinstance(command := fields.get("command"), list) or not command:
         if command is None:
             raise InputError(
-                "a workload needs a server. Add engine=transformers, vllm, sglang or trtllm, or a command."
+                "a workload needs a server. Add engine=transformers, vllm, sglang, llamacpp or trtllm, or a command."
             )
         raise fields.refuse("command", "a list of words, since no shell splits it")
     for word in command:
@@ -91,7 +154,12 @@ def _engine(fields: Fields) -> Engine:
                 )
     if not (ready := fields.text("ready") or "/health").startswith("/"):
         raise fields.refuse("ready", "a path, such as /health")
-    knobs = fields.section("knobs")
+    if isinstance(fields.get("args"), str) and " " in str(fields.get("args")):
+        raise fields.refuse("args", "a list of words, since no shell splits it")
+    venv = Path(text).expanduser().absolute() if (text := fields.text("venv")) else None
+    if venv and not (venv / "bin").is_dir():
+        raise InputError(f"engine.venv: {venv} has no bin folder, so it is no environment", key="engine.venv")
+    knobs, stand_ins = fields.section("knobs"), fields.section("dummy", Dummy.__annotations__)
     return Engine(
         fields.text("name") or Path(str(command[0])).name,
         tuple(map(str, command)),
@@ -100,13 +168,22 @@ def _engine(fields: Fields) -> Engine:
         point(fields.section("env").values),
         point(fields.section("request").values),
         fields.choice("prompts", ("tokens", "text")) == "tokens",
+        _words(fields, "args"),
+        str(venv) if venv else None,
+        Dummy(_words(stand_ins, "weights"), point(stand_ins.section("env").values), _words(stand_ins, "tokenizer")),
+        fields.flag("shares_gpu"),
     )
+
+
+def _words(fields: Fields, key: str) -> tuple[str, ...]:
+    """A mapping stands for its JSON, which some flags take."""
+    return tuple(word if isinstance(word, str) else json.dumps(word) for word in fields.sequence(key))
 
 
 def _rule(fields: Fields) -> KnobRule:
     if not any(map(fields.get, ("flag", "flags", "env", "option"))):
         raise InputError(f"{fields.path} needs a flag, flags, env or option", key=fields.path)
-    flags, values = fields.section("flags"), fields.section("values").values
+    flags, values, implies = fields.section("flags"), fields.section("values").values, fields.section("implies")
     return KnobRule(
         fields.text("flag"),
         point({value.lower(): flags.sequence(value) for value in flags.values}),
@@ -114,6 +191,7 @@ def _rule(fields: Fields) -> KnobRule:
         fields.text("option"),
         point({value.lower(): own for value, own in values.items()}),
         fields.text("loaded"),
+        point({value.lower(): implies.section(value).values for value in implies.values}),
     )
 
 
@@ -128,6 +206,8 @@ def _workload(fields: Fields) -> Workload:
         fields.integer("vocab_size", least=10 * FIRST_ID) or 1000,
         8 if warmup is None else warmup,
         fields.number("memory_interval_s") or 1.0,
+        tuple(map(str, fields.sequence("models"))),
+        fields.integer("max_len"),
     )
     if workload.shared_prefix > workload.input_len[0] and not file:
         raise fields.refuse("shared_prefix", f"at most the input length, {workload.input_len[0]}, of which it is part")

@@ -1,0 +1,119 @@
+"""The servers that are up. A start takes minutes, so a server stays while it may be needed and there is room."""
+
+from collections.abc import Callable, Collection
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from kexp.bench.serving.requests import Request
+from kexp.bench.serving.server import Failure
+from kexp.bench.serving.server_run import Footprint, ServerRun
+from kexp.core.experiment import Experiment
+from kexp.core.point import Case, Config, Point
+from kexp.core.processes import usable_cores
+from kexp.core.trial import Phase
+from kexp.hardware.detect import visible_gpus
+from kexp.hardware.lock import GpuLock
+
+MARGIN = 1.2  # a server takes more while it starts than when it serves
+IDLE_SHARE = 0.2  # of the cores: what idle servers may burn before they would slow the one that is measured
+CGROUP = Path("/sys/fs/cgroup")
+
+
+class Fleet:
+    def __init__(
+        self, experiment: Experiment, requests: list[Request], folder: Path, regret: Callable[[Config], float]
+    ) -> None:
+        """`regret` says how far a config is from winning at any load. The server with the most is stopped first."""
+        assert experiment.serving is not None
+        self._experiment, self._requests, self._folder, self._regret = experiment, requests, folder, regret
+        self._alike = [gpu for gpu in visible_gpus() if gpu.name == experiment.hardware.device_name]
+        self._may_share = experiment.serving.engine.shares_gpu or not self._alike
+        self._locks: AsyncExitStack | None = None
+        self._up: dict[Config, ServerRun] = {}
+        self._largest = Footprint()
+        self.start_s = 0.0
+        """The longest that a start has taken."""
+
+    def __contains__(self, config: Config) -> bool:
+        return config in self._up
+
+    @property
+    def configs(self) -> list[Config]:
+        return list(self._up)
+
+    def can_hold(self, configs: Collection[Config]) -> bool:
+        """Whether these can all be up at once, if every other server is stopped."""
+        missing = sum(config not in self._up for config in configs)
+        others = [run for config, run in self._up.items() if config not in configs]
+        return not missing or len(configs) == 1 or self._has_room(missing, others)
+
+    async def measure(
+        self, config: Config, case: Case, phase: Phase, rounds: int, rivals: Collection[Config] = ()
+    ) -> list[Point]:
+        """Each round's metrics. A server that fails is stopped, and `rivals` are the last to be stopped for room."""
+        try:
+            if config not in self._up:
+                await self._start(config, rivals)
+            run = self._up[config]
+            others = sum(other.footprint.gpu_bytes for other in self._up.values() if other is not run)
+            measured = await run.measure(case, phase, rounds, others, in_turns=len(rivals) > 1)
+            self._largest = Footprint(*map(max, self._largest, run.footprint))
+            return measured
+        except BaseException as error:
+            self.stop(config)
+            if not (isinstance(error, Failure) and error.is_for_memory and self._up):
+                raise
+        # It may be the others' memory that it lacked, which is no fault of the config's.
+        self.stop_all()
+        measured = await self.measure(config, case, phase, rounds)
+        self._may_share = False
+        return measured
+
+    def stop(self, config: Config) -> None:
+        if run := self._up.pop(config, None):
+            run.stop()
+
+    def stop_all(self) -> None:
+        for config in self.configs:
+            self.stop(config)
+
+    async def _start(self, config: Config, rivals: Collection[Config]) -> None:
+        await self._lock_gpus()
+        while self._up and not self._has_room(1, ()):
+            leaving = max(self._up, key=lambda other: (other not in rivals, self._regret(other)))
+            self._may_share &= leaving not in rivals  # so that rivals do not take turns at being started
+            self.stop(leaving)
+        gpus = self._alike[: config.get("tp")]
+        run = self._up[config] = ServerRun(self._experiment, config, self._requests, self._folder, gpus)
+        await run.start()
+        self.start_s = max(self.start_s, run.start_s)
+
+    async def _lock_gpus(self) -> None:
+        """The locks are held until the event loop closes, since some server is nearly always up."""
+        if self._locks is None:
+            self._locks, degrees = AsyncExitStack(), self._experiment.space.knobs.get("tp", ())
+            widest = max(degrees) if degrees and all(degrees) else None
+            for uuid in sorted(gpu.uuid for gpu in self._alike[:widest]):
+                await self._locks.enter_async_context(GpuLock(uuid).turn())
+
+    def _has_room(self, count: int, leaving: Collection[ServerRun]) -> bool:
+        """Whether so many more servers would fit, each as large as the largest so far."""
+        if not self._may_share:
+            return False
+        idle_cores = (len(self._up) - len(leaving) + count - 1) * self._largest.idle_cores
+        host = _free_host_bytes() + sum(run.footprint.host_bytes for run in leaving)
+        cards = [gpu.free_bytes for gpu in visible_gpus() if gpu.uuid in {own.uuid for own in self._alike[:1]}]
+        gpu = sum(cards) + sum(run.footprint.first_gpu_bytes for run in leaving)
+        fits = (
+            host >= MARGIN * count * self._largest.host_bytes and gpu >= MARGIN * count * self._largest.first_gpu_bytes
+        )
+        return fits and idle_cores <= IDLE_SHARE * usable_cores()
+
+
+def _free_host_bytes() -> int:
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # a container's limit, which says "max" where there is none
+        free = min(free, int((CGROUP / "memory.max").read_text()) - int((CGROUP / "memory.current").read_text()))
+    return free

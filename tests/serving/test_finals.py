@@ -1,0 +1,124 @@
+"""Which servers are started and for how many rounds, against servers whose speeds are given and not timed."""
+
+import json
+from collections import Counter
+from itertools import cycle, groupby
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from helpers import QUIET, trials, write_yaml
+
+from kexp.bench.serving import fleet, steady
+from kexp.bench.serving.server import Failure
+from kexp.bench.serving.server_run import Footprint, ServerRun
+from kexp.core.point import Point
+from kexp.core.serving import METRICS
+from kexp.core.trial import Status
+
+ENGINE = {"name": "given", "command": ["{python}"], "knobs": {"mode": {"flag": "--mode"}}}
+STEADY, NOISY = (100, 100.2, 99.8, 100.1), (100, 108, 93, 104, 96, 107, 94)
+
+
+@pytest.fixture
+def sweep(cli, monkeypatch):
+    """`speeds` has each mode's tokens a second, round by round. The host has memory for `room` servers."""
+
+    def call(speeds, *words, room=9, true_room=9):
+        seen = SimpleNamespace(starts=Counter(), rounds=[], up=set())
+        series = {mode: cycle(values) for mode, values in speeds.items()}
+
+        async def start(self):
+            seen.starts[self._config["mode"]] += 1
+            if len(seen.up) >= true_room:
+                raise Failure(Status.OUT_OF_RESOURCES, "out of memory", at_start=True)
+            seen.up.add(self)
+            self._server = SimpleNamespace(log=str, host_bytes=lambda: 1, stop=lambda: seen.up.remove(self))
+            self.footprint = Footprint(1)
+            self._report(starts=1)
+
+        async def one_round(self, *_):
+            seen.rounds.append(mode := self._config["mode"])
+            metrics = Point(dict.fromkeys(METRICS, 1.0), tokens_per_s=next(series[mode]), seconds=0, output_share=1)
+            return metrics, {"client_saturated": False}
+
+        monkeypatch.setattr(ServerRun, "start", start)
+        monkeypatch.setattr(ServerRun, "_round", one_round)
+        monkeypatch.setattr(fleet, "MARGIN", 1)
+        monkeypatch.setattr(fleet, "_free_host_bytes", lambda: room - len(seen.up))
+        content = {"engine": ENGINE, "workload": {"samples": 2}, "space": {"knobs": {"mode": list(speeds)}}}
+        path = write_yaml("sweep.yaml", **content, strategy="grid", hardware="cpu", out="run")
+        seen.said = cli("run", path, QUIET, *words).stdout
+        records = map(json.loads, Path("run/trials.jsonl").read_text().splitlines())
+        seen.winners = [one for one in records if "verdict" in one]
+        assert not seen.up
+        return seen
+
+    return call
+
+
+def times(factor, values, shift=0):
+    return [factor * value for value in (*values[shift:], *values[:shift])]
+
+
+def test_rivals_that_fit_together_start_once_and_take_turns(sweep):
+    seen = sweep({"old": STEADY, "new": times(1.11, STEADY)})
+    assert seen.starts == {"old": 1, "new": 1} and "clear after 4 rounds, in turns" in seen.said
+    assert seen.rounds[-8:] == ["old", "new", "new", "old"] * 2 and seen.winners[0]["config"] == {"mode": "new"}
+
+
+def test_rounds_are_added_until_a_gain_stands_out_of_the_noise(sweep):
+    (winner,) = sweep({"old": NOISY, "new": times(1.11, NOISY, 1)}).winners
+    assert winner["config"] == {"mode": "new"} and winner["verdict"]["ending"] == "clear"
+    assert len(winner["samples_us"]) > 4
+
+
+def test_finals_that_stay_unclear_say_which_budget_ended_them(sweep):
+    seen = sweep({"old": NOISY, "new": times(1.02, NOISY, 3)}, "timing.max_rounds=8")
+    assert seen.winners[0]["config"] == {"mode": "old"} and len(seen.winners[0]["samples_us"]) == 8
+    assert "were not clear when timing.rounds or timing.max_rounds ended them" in seen.said
+
+
+def test_a_config_raced_against_itself_shows_no_gain(sweep):
+    seen = sweep({"old": STEADY, "same": times(1.015, STEADY)})
+    assert "incumbent kept" in seen.said and seen.winners[0]["verdict"]["ending"] == "clear"
+
+
+def test_with_room_for_one_a_large_gain_needs_no_second_start(sweep):
+    seen = sweep({"old": STEADY, "new": times(2, STEADY, 1)}, room=1)
+    assert seen.starts == {"old": 1, "new": 1} and "clear after 3 rounds, from the search" in seen.said
+
+
+def test_with_room_for_one_a_second_start_serves_every_load(sweep):
+    speeds = {"old": (100, 102, 98), "new": (110, 108, 112)}
+    seen = sweep(speeds, "cases.concurrency=[1,2,4]", room=1)
+    assert [winner["config"]["mode"] for winner in seen.winners] == ["new"] * 3
+    assert seen.starts == {"old": 2, "new": 1} and "one server after another" in seen.said
+    assert [mode for mode, _ in groupby(seen.rounds)] == ["old", "new", "old"]
+
+
+def test_a_hopeless_server_makes_way_and_the_finalists_stay(sweep):
+    seen = sweep({"old": STEADY, "good": times(2, STEADY), "bad": times(0.5, STEADY), "fair": STEADY}, room=3)
+    assert set(seen.starts.values()) == {1} and "in turns" in seen.said
+
+
+def test_a_config_does_not_fail_for_the_memory_that_its_rivals_hold(sweep):
+    seen = sweep({"old": STEADY, "new": times(2, STEADY)}, true_room=1)
+    assert {trial["status"] for trial in trials("run")} == {"ok"} and seen.winners[0]["config"] == {"mode": "new"}
+
+
+@pytest.mark.parametrize(
+    ("paces", "first_new", "count", "choice"),
+    [
+        ([33, 10, 10], 0, 3, None),
+        ([33, 10, 10, 10], 0, 3, ([1, 2, 3], [], True)),
+        ([33, 17, 12, 10], 0, 3, None),
+        ([33, 17, 10.2, 10, 10.1], 0, 3, ([2, 3, 4], [], True)),
+        ([33, 10, 30, 10, 10], 0, 3, ([1, 3, 4], [2], True)),
+        ([33, 10, 10, 30], 3, 1, None),
+        ([33, 10, 10, 30, 10], 3, 1, ([4], [3], True)),
+        ([0.9**n for n in range(8)], 0, 1, ([7], [], False)),
+    ],
+)
+def test_which_rounds_count(paces, first_new, count, choice):
+    assert steady.choose(paces, first_new, count, 1) == choice

@@ -1,0 +1,99 @@
+"""A sweep of a real llama-server, on a Llama of random weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from helpers import ON_CPU, table, trials, wait_for_no_process_in, write_yaml
+
+pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp's llama-server is not on the path")
+
+LAYERS, WIDTH, HEADS, VOCABULARY = 4, 256, 4, 1024
+SPECIAL = [b"<unk>", b"<s>", b"</s>"]
+BYTES = [b"<0x%02X>" % byte for byte in range(256)]
+
+
+def write_model(path):
+    writer, rng = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+    writer.add_context_length(2048)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_feed_forward_length(2 * WIDTH)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    words = [f"\N{LOWER ONE EIGHTH BLOCK}w{n}".encode() for n in range(VOCABULARY - len(SPECIAL + BYTES))]
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(SPECIAL + BYTES + words)
+    writer.add_token_scores([0.0] * VOCABULARY)
+    writer.add_token_types([kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * len(words)])
+    shapes = {"token_embd": (VOCABULARY, WIDTH), "output_norm": (WIDTH,), "output": (VOCABULARY, WIDTH)}
+    for layer in range(LAYERS):
+        own = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (WIDTH, WIDTH))
+        own |= dict.fromkeys(("ffn_gate", "ffn_up"), (2 * WIDTH, WIDTH)) | {"ffn_down": (WIDTH, 2 * WIDTH)}
+        own |= dict.fromkeys(("attn_norm", "ffn_norm"), (WIDTH,))
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    for name, shape in shapes.items():
+        values = np.ones(shape) if len(shape) == 1 else rng.normal(scale=0.05, size=shape)
+        if name == "output":  # the server answers 500 to a reply with stray bytes
+            values[: len(SPECIAL + BYTES)] = 0
+        writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.fixture
+def sweep(cli):
+    write_model("tiny.gguf")
+    path = write_yaml(
+        "sweep.yaml", engine="llamacpp", model={"config": "tiny.gguf"}, cases={"concurrency": 2}, out="run"
+    )
+    args = "engine.args=[--threads,1,--ctx-size,4096,--cache-ram,0]"
+    return lambda *words, **options: cli("run", path, args, *words, *ON_CPU, **options)
+
+
+def test_a_sweep_finds_that_the_prompt_cache_wins(sweep, tmp_path):
+    workload = "workload={samples:8,input_len:200,shared_prefix:192,output_len:4,warmup:2}"
+    said = sweep(workload, "space.knobs={block_reuse:[false,true],flash_attention:[false],max_requests:[2]}").stdout
+    found = {trial["config"]["block_reuse"]: trial["metrics"] for trial in trials("run")}
+    assert [(one["requests"], one["input_len_mean"], one["output_len_mean"]) for one in found.values()] == [
+        (8, 200, 4)
+    ] * 2
+    assert found[False]["cache_hit_rate"] == 0 and found[True]["cache_hit_rate"] > 0.6
+    assert table("run")["entries"][0]["config"]["block_reuse"] is True
+    assert "Server starts: 2." in said and "--cache-prompt" in said
+    assert not [line for line in wait_for_no_process_in(tmp_path) if "supervisor" not in line]
+
+
+def test_text_is_counted_as_the_server_counts_it(sweep):
+    words = ("workload={samples:2,input_len:20,output_len:2,warmup:0}", "engine.prompts=text", "timing.rounds=1")
+    said = sweep(*words, "budget.configs=1").stdout
+    assert trials("run")[0]["metrics"]["input_len_mean"] > 60
+    assert "where workload.input_len is 20" in said
+
+
+def test_every_knob_passes_its_parser(sweep):
+    values = {"block_reuse": False, "flash_attention": True, "max_batch_tokens": 256, "micro_batch_tokens": 128}
+    values |= {
+        "max_requests": 2,
+        "cache_tokens": 1024,
+        "k_dtype": "q8_0",
+        "v_dtype": "q8_0",
+        "threads": 1,
+        "gpu_layers": 0,
+    }
+    knobs = json.dumps({name: [value] for name, value in values.items()}).replace('"', "")
+    sweep("workload={samples:2,input_len:8,output_len:2,warmup:0}", f"space.knobs={knobs}", "timing.rounds=1")
+    assert [trial["status"] for trial in trials("run")] == ["ok"]
+
+
+def test_a_broken_model_gives_its_cause(sweep):
+    Path("tiny.gguf").write_bytes(b"GGUF")
+    sweep("workload={samples:2}", "budget.configs=1", expect=1)
+    (trial,) = trials("run")
+    assert trial["status"] == "error" and "failed to load model" in trial["error"]

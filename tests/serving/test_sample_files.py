@@ -1,0 +1,105 @@
+"""The files that people benchmark with."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from kexp.bench.serving import requests
+from kexp.bench.serving.requests import SALT, arrivals, make_requests
+from kexp.core import events
+from kexp.core.errors import InputError
+from kexp.core.serving import Workload
+
+
+@pytest.fixture
+def notes(monkeypatch):
+    monkeypatch.setattr(events, "note", (said := []).append)
+    return said
+
+
+def read(name, content, **settings):
+    Path(name).write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
+    return make_requests(Workload(name, None, (8, 8), (7, 7), 0, 1000, 0, 1, **settings), True, 0)
+
+
+def chat(*turns):
+    return {"conversations": [{"from": who, "value": text} for who, text in turns]}
+
+
+def test_sharegpt_gives_its_first_exchange_and_counts_what_it_cannot_use(notes):
+    first = chat(("human", "Why?"), ("gpt", "x" * 40), ("human", "And?"), ("gpt", "No."))
+    rows = [first, chat(), chat(("gpt", "...as I said."), ("human", "How?"), ("gpt", "So.")), chat(("gpt", "Alone."))]
+    assert [one[:2] for one in read("sharegpt.json", json.dumps(rows))] == [("Why?", 10), ("How?", 1)]
+    assert notes == ["of the rows of sharegpt.json, these are left out: 2 with no question"]
+
+
+def test_openai_messages(notes):
+    system, parts = {"role": "system", "content": "Be brief."}, [{"type": "text", "text": "Why?"}]
+    rows = [
+        {"messages": [system, {"role": "user", "content": parts}], "max_completion_tokens": 16},
+        {"custom_id": "1", "body": {"messages": [{"role": "user", "content": "How?"}]}},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+    ]
+    assert [one[:2] for one in read("messages.jsonl", rows)] == [("Be brief.\nWhy?", 16), ("How?", 7)]
+    assert "1 with more than text" in notes[0]
+
+
+def test_mooncakes_prompts_share_the_blocks_that_their_hashes_say():
+    first, second = read(
+        "mooncake.jsonl",
+        [
+            {"timestamp": 1000, "input_length": 655, "output_length": 52, "hash_ids": [0, 1]},
+            {"timestamp": 1040, "input_length": 1200, "output_length": 20, "hash_ids": [0, 2, 3]},
+        ],
+    )
+    assert [(len(one.prompt) + SALT, one.output_len) for one in (first, second)] == [(655, 52), (1200, 20)]
+    assert first.prompt[:510] == second.prompt[:510] and first.prompt[510:520] != second.prompt[510:520]
+    assert arrivals([first, second], None, 2, 0) == pytest.approx([0, 0.02])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:01.6000000,900,12\n2024-01-01 00:00:00.1,370,40\n",
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,GPT-4,370,40,410,API log\n6,GPT-4,9,0,9,API log\n6.5,GPT-4,900,12,912,API log\n",
+    ],
+    ids=["azure", "burstgpt"],
+)
+def test_traces_of_lengths(text, notes):
+    found = [(len(one.prompt) + SALT, one.output_len, round(one.arrival_s, 3)) for one in read("trace.csv", text)]
+    assert found == [(370, 40, 0), (900, 12, 1.5)]
+    assert ("1 with a reply of no tokens" in "".join(notes)) == ("GPT-4" in text)
+
+
+def test_no_row_is_left_out_unsaid(notes, monkeypatch):
+    monkeypatch.setattr(requests, "TRACE_SAMPLES", 2)
+    assert len(read("trace.csv", "input_len,output_len\n9,1\n99,2\n9,3\n9,4\n", max_len=50)) == 2
+    assert "only the first 2" in notes[0] and "1 longer than workload.max_len" in notes[1]
+
+
+def test_prompts_that_look_like_comments(notes):
+    assert len(read("prompts.txt", "# Write a sort\n// Complete this C\nHello\n")) == 3 and "are sent" in notes[0]
+
+
+def test_a_header_as_a_spreadsheet_has_it():
+    assert read("samples.csv", "Prompt,Output Len\na,5\n")[0][:2] == ("a", 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('prompt,output_len\n"Unclosed,5\nsecond,3\n', "line 2: a quote is never closed"),
+        ("timestamp,input_len\nnoon,5\n", "line 2: sample.timestamp must be a number, or a date"),
+        ("timestamp,input_len\n1,5\n,6\n", "1 of its rows have no timestamp"),
+        ("input_len\n0\n", "no samples but these: 1 with a prompt of no tokens"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, message):
+    with pytest.raises(InputError, match=message):
+        read("samples.csv", text)
+
+
+def test_poisson_arrivals_have_exactly_the_rate():
+    assert arrivals([None] * 101, 20, None, 0)[-1] == pytest.approx(5)
