@@ -1,0 +1,74 @@
+"""The engines' own code, in the environment that KEXP_ENGINE_VENV names. docs/development.md says how to make it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import ON_CPU, ROOT, trials, write_yaml
+
+from kexp.bench.serving.command import command_for
+from kexp.config.blocks.serving import parse_serving
+from kexp.config.groups import CONF
+from kexp.config.yamlfile import read_yaml
+from kexp.core.fields import Fields
+
+VENV = os.environ.get("KEXP_ENGINE_VENV")
+pytestmark = pytest.mark.skipif(not VENV, reason="KEXP_ENGINE_VENV does not name an environment that has the engines")
+
+MODEL = {"config": str(ROOT / "experiments/models/tiny_llama")}
+SIZES = {"max_batch_tokens": [512], "max_requests": [8], "max_length": [1024], "tp": [1, 2], "kv_cache_bytes": [2**30]}
+OTHERS = {"kv_dtype": ["auto", "fp8"], "memory_fraction": [0.3], "moe_backend": ["triton"], "moe_table": ["."]}
+VALUES = SIZES | OTHERS | {"ep": [1], "expert_parallel": [True, False]}
+# Each reads command lines as JSON, and prints how many it took. argparse ends the process at one that it refuses.
+PARSERS = {
+    "vllm": """
+import json, sys
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+ServeSubcommand().subparser_init((parser := FlexibleArgumentParser()).add_subparsers())
+print(len([parser.parse_args(words[1:]) for words in json.load(sys.stdin)]))
+""",
+    "sglang": """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+print(len([parser.parse_args(words[4:]) for words in json.load(sys.stdin)]))
+""",
+}
+
+
+@pytest.mark.parametrize("engine", PARSERS)
+def test_the_engines_own_parser_takes_every_value_of_every_knob(engine):
+    content = read_yaml(CONF / "engine" / f"{engine}.yaml")
+    serving = parse_serving(Fields({"engine": content, "model": MODEL, "workload": {}}, ""))
+    values = VALUES | content["space"]["knobs"]
+    lines = [
+        command_for(serving, {knob: one}, 8000, Path("f")).words for knob in content["knobs"] for one in values[knob]
+    ]
+    environment = os.environ | serving_environment(serving) | {"VLLM_TARGET_DEVICE": "cpu"}
+    command = [f"{VENV}/bin/python", "-c", PARSERS[engine]]
+    done = subprocess.run(command, input=json.dumps(lines), env=environment, capture_output=True, text=True)
+    assert done.stdout.split()[-1:] == [str(len(lines))], done.stderr[-2000:]
+
+
+def serving_environment(serving):
+    return command_for(serving, {}, 8000, Path("f")).env | {"HF_HUB_OFFLINE": "1"}
+
+
+def test_a_sweep_of_sglang_on_the_cpu(cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    workload = {"samples": 4, "input_len": 200, "shared_prefix": 192, "output_len": 4, "warmup": 2}
+    path = write_yaml(
+        "sweep.yaml", engine="sglang", model=MODEL, workload=workload, cases={"concurrency": 1}, out="run"
+    )
+    args = "--device,cpu,--attention-backend,torch_native,--dtype,float32"
+    args += ",--max-total-tokens,8192,--disable-overlap-schedule"
+    rival = "strategy.configs=[{block_reuse:false,chunked_context:false}]"
+    words = (f"engine.venv={VENV}", f"engine.args=[{args}]", "strategy=list", rival, "timing.max_rounds=3")
+    said = cli("run", path, *words, *ON_CPU).stdout
+    cached, uncached = (trial["metrics"] for trial in trials("run"))
+    assert (cached["input_len_mean"], cached["output_len_mean"]) == (200, 4) and "random weights" in said
+    assert cached["cache_hit_rate"] > 0.6 and not uncached.get("cache_hit_rate")
+    assert not [log for log in Path("run/servers").glob("*/server.log") if "crashed with exit code" in log.read_text()]
