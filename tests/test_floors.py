@@ -37,10 +37,10 @@ def test_no_two_classes_have_one_name():
 
 
 def test_only_the_engines_own_code_knows_their_names():
-    allowed = ("engines", "vllm_moe.py", "sglang_moe.py")
+    allowed = re.compile(r"kexp/engines/|kexp/kernels/(vllm|sglang)_")
     named = re.compile(r"(vllm|sglang|trtllm|tensorrt_llm)(_moe)?")
     texts = [(path, node.value) for path, node in source_nodes() if isinstance(node, ast.Constant)]
-    assert [path for path, text in texts if named.fullmatch(str(text)) and not set(allowed) & set(path.parts)] == []
+    assert [path for path, text in texts if named.fullmatch(str(text)) and not allowed.match(str(path))] == []
 
 
 def source_nodes():

@@ -25,14 +25,16 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     _refuse_nonsense(options)
     groups = ConfigGroups.with_config_dir(options.config_dir)
+    model = options.model and groups.model(options.model, **sharding(options))
     deployment = Deployment(
         options.triton or version("triton").partition("+")[0],
         options.engine,
         groups.card(options.hardware),
-        options.model and groups.model(options.model, **sharding(options)),
+        model,
         options.package,
         options.log and read_text(options.log, lenient=True),
         tuple(options.tokens or ()),
+        groups.layers(options.model, model) if model else None,
     )
     found: dict[str, list[Finding]] = {}
     status = 0

@@ -16,6 +16,7 @@ from kexp.core.errors import InputError, KexpError, report, suggest
 from kexp.core.version import __version__
 
 COMMANDS = {
+    "tune": "tune every table that a model's server reads, and prove the gain",
     "run": "tune or benchmark kernels and servers",
     "export": "write runs' tables as the files that an engine loads",
     "lookup": "print a table's config for a case",

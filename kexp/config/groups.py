@@ -16,6 +16,9 @@ from kexp.core.fields import Fields
 from kexp.hardware.choose import describe, parse_hardware
 from kexp.hardware.detect import visible_gpus
 from kexp.models.hf import read_model
+from kexp.models.hf_layers import read_layers
+from kexp.models.hub import fetch
+from kexp.models.layers import Layers
 from kexp.models.model import Model
 
 GROUPS = ("hardware", "strategy", "engine", "model", "kernel", "space", "cases")
@@ -72,18 +75,22 @@ class ConfigGroups:
         layers = [own if one == SELF else self.content(group, str(one), (*inside, name)) for one in order]
         return reduce(_overlaid, layers if SELF in order else [*layers, own])
 
-    def model(self, source: str, **sharding: Any) -> Model:
+    def model(self, source: str, **changes: Any) -> Model:
         """The model that a command names: an option of the group, a config.json, its folder or a Hugging Face id."""
-        if re.fullmatch(r"[\w-]+", source) and not Path(source).exists():
+        if _is_name(source):
             named = set(self.options("model")) - {"none"}
             if source not in named:
                 raise InputError(f"there is no file, folder or model '{source}'. {suggest(source, named)}")
             block = self.content("model", source)
         else:
             block = read_model(source)
-        model = Model.parse(block | sharding)
+        model = Model.parse(_overlaid(block, changes))
         assert model is not None
         return model
+
+    def layers(self, source: str, model: Model) -> Layers | None:
+        """Those of the model that `source` gave. An option of the group does not list its layers."""
+        return None if _is_name(source) else read_layers(fetch(source)[1], model)
 
     def named_hardware(self, name: str) -> Hardware:
         known = {hardware.name.lower(): hardware for hardware in self.hardware()}
@@ -119,6 +126,10 @@ def read_group_file(path: Path, group: str) -> dict[str, Any]:
     if is_named and content and not any(base in ("auto", "cpu") for base in bases):
         content.setdefault("name", path.stem)
     return content
+
+
+def _is_name(source: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]+", source)) and not Path(source).exists()
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

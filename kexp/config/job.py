@@ -16,7 +16,8 @@ from kexp.core.experiment import Experiment, Search
 from kexp.core.fields import Fields
 from kexp.core.plugins import is_file
 from kexp.engines.loader import pick_table, read_table, table_files
-from kexp.engines.registry import tuning_module
+from kexp.engines.plan import INTERPRETER
+from kexp.engines.registry import FIRST_FAMILIES, tuning_module
 from kexp.hardware.detect import visible_gpus
 from kexp.jobs.job import Job
 from kexp.tables.table import GivenTables, Table
@@ -97,9 +98,12 @@ def _table(key: str, path: Path, experiment: Experiment) -> Table:
         labels = {"kernel": experiment.kernel.name} if experiment.kernel else {}
         return nearest_winners(path, {**labels, **values, **precision}, device, experiment.space)
     if experiment.kernel and experiment.kernel.family:  # a file's name does not always say its precision and width
-        name = tuning_module(experiment.kernel.family).file_name(experiment, device)
-        if len(named := [file for file in table_files(path) if file.name == name]) == 1:
-            return read_table(named[0])
+        files = table_files(path)
+        for name in tuning_module(experiment.kernel.family).file_names(experiment, device or INTERPRETER):
+            if len(named := [file for file in files if file.name == name]) == 1:
+                return read_table(named[0])
+        if experiment.kernel.family not in FIRST_FAMILIES:
+            return pick_table(path, {"kernel": experiment.kernel.name}, device, None)
     return pick_table(path, {**experiment.shapes, **precision}, device, None)
 
 

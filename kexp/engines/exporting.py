@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from kexp.core.errors import InputError, KexpError, NoConfigError
-from kexp.core.point import flatten, format_pairs
+from kexp.core.point import Config, flatten, format_pairs
 from kexp.core.trial import Timer
+from kexp.models.layers import Projection
 from kexp.tables.table import Entry, Rule, Table
 
 
@@ -17,6 +18,26 @@ def tuned_device(table: Table, reader: str) -> str:
     if not any("time_us" in figures for figures in table.figures.values()):
         raise KexpError(f"{table.name} has no valid config for any case")
     return str(table.provenance["device"])
+
+
+def is_of_family(table: Table, family: str) -> bool:
+    """Whether the table was tuned on an engine's own kernel of this family."""
+    return bool(table.provenance.get("table_family") == family)
+
+
+def tuned_device_for(table: Table, engine: str) -> str:
+    """As `tuned_device`, for a table of an engine's own kernel."""
+    if (own := table.provenance["engine"]) != engine:
+        raise InputError(f"{table.name} was tuned on a kernel of {own}. Export it with --format {own}.")
+    return tuned_device(table, engine)
+
+
+def by_layer(table: Table, axis: str) -> dict[Projection, dict[int, Config]]:
+    """Each layer's configs, by the other axis."""
+    layers: dict[Projection, dict[int, Config]] = {}
+    for case, config in safe_entries(table):
+        layers.setdefault(Projection.parse(case["layer"]), {})[case[axis]] = config
+    return layers
 
 
 def knobs_of(table: Table) -> set[str]:

@@ -48,7 +48,7 @@ class Extractor:
         kept = []
         for statement in body:
             own = _bound(statement) & wanted
-            if source := self._own_import(statement):
+            if source := self._own_import(statement, module):
                 vars(extracted).update(self._imported(statement, source, own, stand_ins))
             elif own or getattr(statement, "module", None) == "__future__":
                 kept.append(statement)
@@ -67,10 +67,11 @@ class Extractor:
             for local, name in names.items()
         }
 
-    def _own_import(self, statement: ast.stmt) -> str | None:
+    def _own_import(self, statement: ast.stmt, importer: str) -> str | None:
         """The module that it imports from, if that is in the package."""
         if isinstance(statement, ast.ImportFrom):
-            dotted = f"{self._package}.{statement.module}" if statement.level else str(statement.module)
+            above = [self._package, *importer.split(".")[: -statement.level]] if statement.level else []
+            dotted = ".".join(filter(None, [*above, statement.module]))
         elif isinstance(statement, ast.Import):
             dotted = statement.names[0].name
         else:

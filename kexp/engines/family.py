@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from kexp.core.experiment import Experiment
 from kexp.core.point import Config
 from kexp.engines.findings import CheckedTable, CompileTarget, Finding
+from kexp.engines.plan import Need, Served
 from kexp.tables.table import GivenTables, Table
 
 
@@ -30,6 +31,18 @@ class ExportModule(Protocol):
 
     def engine_notes(self, table: Table, engine: str, written: Collection[str]) -> Iterator[str]:
         """What the user should know of this table's files. `written` has the names of all that the export writes."""
+
+    def advice(self, table: Table, engine: str) -> str:
+        """How to give the server the files in `{folder}`."""
+
+    def merged(self, path: Path, earlier: str, text: str) -> str:
+        """A file's text laid over what it held. This is needed only where one file serves every shape."""
+
+
+class PlanModule(Protocol):
+    """plan.py is the family's part of `kexp tune`."""
+
+    def needs(self, served: Served) -> Iterator[Need]: ...
 
 
 class ChecksModule(Protocol):
@@ -61,11 +74,13 @@ class TuningModule(Protocol):
     def prepare(self, tuning: Tuning) -> Tuning:
         """Make the table that the engine would load today the incumbent."""
 
+    def file_names(self, experiment: Experiment, device: str) -> list[str]:
+        """The names of the files that the engine asks for."""
+
+    # The rest is needed only with a FOLLOW_UP.
+
     def main_job(self, tuning: Tuning) -> Tuning:
         """The prepared job, without what this release cannot load from a main table."""
-
-    def file_name(self, experiment: Experiment, device: str | None) -> str:
-        """The name of the file that the engine asks for."""
 
     def has_follow_up(self, experiment: Experiment) -> bool: ...
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kexp.core.experiment import Hardware
 from kexp.core.point import Point
 from kexp.engines.loader import is_for_device
+from kexp.models.layers import Layers
 from kexp.models.model import Model
 from kexp.tables.table import Table
 
@@ -39,6 +40,7 @@ class Deployment:
     log: str | None = None
     tokens: tuple[int, ...] = ()
     """The batch sizes whose rows to show."""
+    layers: Layers | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from kexp.core.point import format_pairs, freeze
 from kexp.engines import vllm
 from kexp.engines.mla import file as mla
 from kexp.engines.moe import file as moe
-from kexp.engines.registry import DEFAULT_FAMILY, families, file_module
+from kexp.engines.registry import DEFAULT_FAMILY, FIRST_FAMILIES, families, file_module
 from kexp.tables import native
 from kexp.tables.table import Table
 
@@ -95,6 +95,7 @@ def pick_table(
     if not fitting:
         held = "".join(f"\n  {table.name}: {format_pairs(shape_of(table))}" for table in tables[:20])
         raise InputError(f"{folder} holds no table for {format_pairs(shape)}. It holds:{held}")
+    fitting = [table for table in fitting if table.family in FIRST_FAMILIES] or fitting
     fitting = [table for table in fitting if is_for_device(table, device)] or fitting
     fitting = [table for table in fitting if table.provenance.get("triton") == triton] or fitting
     if len(fitting) > 1:
@@ -117,7 +118,8 @@ def is_for_device(table: Table, device: str | None) -> bool:
     tuned_on = table.provenance.get("device")
     if not device or not tuned_on:
         return False
-    return tuned_on == mla.device_word(device) or vllm.device_word(tuned_on) == vllm.device_word(device)
+    own, wanted = (vllm.device_word(name).replace("-", "_") for name in (tuned_on, device))
+    return bool(tuned_on == mla.device_word(device) or own == wanted)
 
 
 def _agrees(name: str, known: Any, wanted: Any) -> bool:

@@ -1,6 +1,5 @@
 """The engines, export formats and table families, each found by its name and imported only when it is needed."""
 
-from collections.abc import Collection, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -10,12 +9,14 @@ from typing import TYPE_CHECKING, cast
 from kexp.tables.table import Table
 
 if TYPE_CHECKING:
-    from kexp.engines.family import ChecksModule, ExportModule, FileModule, TuningModule
+    from kexp.engines.family import ChecksModule, ExportModule, FileModule, PlanModule, TuningModule
 
 ENGINES = ("vllm", "sglang")
 DEFAULT_ENGINE = "vllm"
 NIM_ENGINE_ORDER = ("tensorrt_llm", "vllm")  # the engines that NVIDIA's NIM prefers, best first
 FORMATS = {"vllm": "kexp.engines.vllm", "sglang": "kexp.engines.sglang", "mla": "kexp.engines.mla.export"}
+# A folder that holds one table of these gives it to a caller who names no shape, whatever other families it holds.
+FIRST_FAMILIES = (None, "moe", "mla")
 DEFAULT_FAMILY = "moe"  # a file that no family claims is read as this one's, whose errors say what a table needs
 
 
@@ -41,15 +42,11 @@ def tuning_module(family: str) -> "TuningModule":
     return cast("TuningModule", import_module(f"kexp.engines.{family}.tuning"))
 
 
-def engine_files(table: Table, engine: str) -> dict[str, str]:
-    return _exporter(table, engine).engine_files(table, engine)
+def plan_module(family: str) -> "PlanModule":
+    return cast("PlanModule", import_module(f"kexp.engines.{family}.plan"))
 
 
-def engine_notes(table: Table, engine: str, written: Collection[str]) -> Iterator[str]:
-    return _exporter(table, engine).engine_notes(table, engine, written)
-
-
-def _exporter(table: Table, engine: str) -> "ExportModule":
+def exporter(table: Table, engine: str) -> "ExportModule":
     modules = {name: cast("ExportModule", import_module(f"kexp.engines.{name}.export")) for name in families("export")}
     accepting = (module for module in modules.values() if hasattr(module, "accepts") and module.accepts(table, engine))
     return next(accepting, modules[DEFAULT_FAMILY])

@@ -1,4 +1,4 @@
-"""Where SGLang keeps its tables, and the export format `sglang`."""
+"""Where SGLang keeps its tables, how its server is started, and the export format `sglang`."""
 
 import os
 import re
@@ -11,15 +11,16 @@ from kexp.tables.table import Table
 NAME = "sglang"
 FOLDER_VARIABLE = "SGLANG_MOE_CONFIG_DIR"
 VERSION_FOLDER = re.compile(r"triton_(\d+(?:_\d+)*)")
-ADVICE = (
-    "To use it: SGLANG_MOE_CONFIG_DIR={folder} python -m sglang.launch_server --moe-runner-backend triton ...\n"
-    "That folder replaces all of SGLang's packaged tables, so copy into it any others that the model needs."
-)
+LAUNCH = ("python", "-m", "sglang.launch_server", "--model-path")
+DEFAULT_LORA = (16, 8)  # the rank, and the adapters in a batch
 
 
 def device_word(device_name: str) -> str:
     """A GPU's name as SGLang writes it in a file's name."""
     return device_name.replace(" ", "_")
+
+
+exact_device_word = device_word
 
 
 def table_folder(triton: str) -> Path:
@@ -41,9 +42,27 @@ def search(root: Path, filename: str, triton: str, other_tritons: Sequence[str] 
     return next((path for path in paths if path.is_file()), None)
 
 
+def server_words(tp: int, expert_parallel: bool, lora: tuple[int, int] | None) -> list[str]:
+    """The flags of a deployment, besides that of the `tp` knob."""
+    words = ["--ep-size", str(tp)] * (expert_parallel and tp > 1)
+    # The newest releases have another name for the last flag, and take this one too.
+    return words + (
+        ["--enable-lora", "--max-lora-rank", str(lora[0]), "--max-loras-per-batch", str(lora[1])] if lora else []
+    )
+
+
+def adapter_words(names: Sequence[str], folder: Path) -> list[str]:
+    return ["--lora-paths", *(f"{name}={folder}" for name in names)]
+
+
+def adapter_model(name: str) -> str:
+    """What a request gives as its model to get this adapter. SGLang reads only what follows the colon."""
+    return f"base:{name}"
+
+
 def files(table: Table) -> dict[str, str]:
-    return registry.engine_files(table, NAME)
+    return registry.exporter(table, NAME).engine_files(table, NAME)
 
 
 def notes(table: Table, written: Collection[str]) -> Iterator[str]:
-    return registry.engine_notes(table, NAME, written)
+    return registry.exporter(table, NAME).engine_notes(table, NAME, written)

@@ -81,6 +81,14 @@ class Package:
         pin = re.search(r"^Requires-Dist: torch==((\d+\.\d+)[\d.]*)", "".join(texts), re.M)
         return TRITON_OF_TORCH.get(pin[1], TRITON_OF_TORCH.get(pin[2])) if pin else None
 
+    def has(self, role: str) -> bool:
+        module, name = self.locate(role)
+        return self.extractor.path(module).is_file() and self.extractor.defines(module, name)
+
+    def search(self, files: str, pattern: str) -> re.Match[str] | None:
+        """The first match in the source. `files` is a glob, from the package down."""
+        return next(filter(None, (re.search(pattern, read_text(path)) for path in self.root.glob(files))), None)
+
     def locate(self, role: str) -> tuple[str, str]:
         """The module and the name that this release has for the function."""
         places = [
@@ -107,7 +115,9 @@ class Package:
         places = {role: self.locate(role) for role in self._interface.functions}
         for module in dict.fromkeys(module for module, _ in places.values()):
             names = {role: name for role, (own, name) in places.items() if own == module}
-            extracted = self.extractor.extract(module, names.values(), stand_ins)
+            # A function that stands in for others' calls is still kexp's to call itself.
+            others = {name: value for name, value in stand_ins.items() if name not in names.values()}
+            extracted = self.extractor.extract(module, names.values(), others)
             for role, name in names.items():
                 untaken = set(self._interface.functions[role].offered) - set(
                     _names(self.extractor.function(module, name).args)
@@ -133,8 +143,8 @@ def _installed(engine: str) -> Path:
 
 
 def _under(folder: Path, interface: Interface) -> Path:
-    engine, first = interface.engine, interface.functions[interface.tables_beside].places[0].partition(".")[0]
-    for root in (folder, folder / engine, folder / "python" / engine):
+    engine, first = interface.engine, interface.functions[interface.tables_beside].places[-1].partition(".")[0]
+    for root in (folder / engine, folder / "python" / engine, folder):
         if (root / first).is_dir():
             return root.resolve()
     raise InputError(f"{folder} is not the source of {engine}: it has no {first}/, nor {engine}/{first}/")

@@ -1,4 +1,4 @@
-"""Where vLLM keeps its tables, and the export format `vllm`."""
+"""Where vLLM keeps its tables, how its server is started, and the export format `vllm`."""
 
 import os
 import re
@@ -11,16 +11,26 @@ from kexp.tables.table import Table
 
 NAME = "vllm"
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
-ADVICE = (
-    "To use it: VLLM_TUNED_CONFIG_FOLDER={folder} vllm serve MODEL --moe-backend triton\n"
-    "vLLM's log then says 'Using configuration from ... for MoE layer'."
-)
+FOLDER_ADVICE = "To use it: VLLM_TUNED_CONFIG_FOLDER={folder} vllm serve MODEL"
+LAUNCH = ("vllm", "serve")
+DEFAULT_LORA = (16, 1)  # the rank, and the adapters in a batch
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def device_word(device_name: str) -> str:
-    """A GPU's name as vLLM writes it in a file's name."""
-    word = re.sub(r"[\s/]+", "_", device_name)
+    """A GPU's name as vLLM writes it in an MoE file's name, where all H200s are one."""
+    word = exact_device_word(device_name)
     return "NVIDIA_H200" if "H200" in word.split("_") else word
+
+
+def exact_device_word(device_name: str) -> str:
+    return re.sub(r"[\s/]+", "_", device_name)
+
+
+def own_file(filename: str) -> Path | None:
+    """The file of this name in the folder that this environment gives vLLM."""
+    folder = os.environ.get(FOLDER_VARIABLE)
+    return path if folder and (path := Path(folder, filename)).is_file() else None
 
 
 def table_folder(triton: str) -> Path:
@@ -30,8 +40,25 @@ def table_folder(triton: str) -> Path:
 
 def loaded_file(filename: str, packaged: Path, triton: str, other_tritons: Sequence[str] | None) -> Path | None:
     """The file that vLLM would load in this environment. `packaged` is the folder that holds its `configs`."""
-    folders = filter(None, [os.environ.get(FOLDER_VARIABLE), str(packaged / "configs")])
-    return next((path for folder in folders if (path := Path(folder, filename)).is_file()), None)
+    return own_file(filename) or (path if (path := packaged / "configs" / filename).is_file() else None)
+
+
+def server_words(tp: int, expert_parallel: bool, lora: tuple[int, int] | None) -> list[str]:
+    """The flags of a deployment, besides that of the `tp` knob."""
+    if lora and lora[0] not in LORA_RANKS:
+        ranks = ", ".join(map(str, LORA_RANKS))
+        raise InputError(f"vllm takes a LoRA rank of {ranks}; got {lora[0]}. Give the next above your adapters' rank.")
+    words = ["--enable-expert-parallel"] * expert_parallel
+    return words + (["--enable-lora", "--max-lora-rank", str(lora[0]), "--max-loras", str(lora[1])] if lora else [])
+
+
+def adapter_words(names: Sequence[str], folder: Path) -> list[str]:
+    return ["--lora-modules", *(f"{name}={folder}" for name in names)]
+
+
+def adapter_model(name: str) -> str:
+    """What a request gives as its model to get this adapter."""
+    return name
 
 
 def files(table: Table) -> dict[str, str]:
@@ -40,8 +67,8 @@ def files(table: Table) -> dict[str, str]:
             f"{table.name} was tuned on a MIG slice, {device}. vLLM asks for the whole card's file there, "
             "so a slice's table would steer whole cards too. Tune on a whole card."
         )
-    return registry.engine_files(table, NAME)
+    return registry.exporter(table, NAME).engine_files(table, NAME)
 
 
 def notes(table: Table, written: Collection[str]) -> Iterator[str]:
-    return registry.engine_notes(table, NAME, written)
+    return registry.exporter(table, NAME).engine_notes(table, NAME, written)

@@ -47,7 +47,7 @@ def run_job(job: Job, folder: Path, started: float) -> bool:
     family = tuning_module(kernel.family) if kernel and kernel.family and not job.recording else None
     if family:
         prepared = family.prepare(Tuning(experiment, job.tables))
-        job = _retuned(job, family.main_job(prepared))
+        job = _retuned(job, family.main_job(prepared) if family.FOLLOW_UP else prepared)
     if job.dry_run:
         events.result("\n".join(describe(job, folder)))
         return True

@@ -1,7 +1,7 @@
 """experiment.yaml, with copies of the user's files that it names, so that a run folder can be run on any machine."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,11 @@ import yaml
 
 from kexp.core import events, layout
 from kexp.core.files import write_bytes, write_text
+from kexp.engines.loader import read_table
+from kexp.engines.plan import INTERPRETER
+from kexp.engines.registry import tuning_module
 from kexp.jobs.job import Job
+from kexp.tables.table import GivenTables
 
 MAX_COPY_BYTES = 64 * 2**20  # each job of a sweep has its own copy
 
@@ -35,7 +39,7 @@ def save_experiment(folder: Path, job: Job, kernel_files: Mapping[str, bytes]) -
         if number == 0 and job.experiment.kernel:
             saved["kernel"] |= {"source": str(copy.relative_to(folder)), "name": job.experiment.kernel.name}
     for key, path in job.input_files.items():
-        copies = _copied(path, inputs / key)
+        copies = _copied(path, _companions(key, path, job), inputs / key)
         written.update(copies)
         block, _, name = key.rpartition(".")
         (saved[block] if block else saved)[name] = str(copies[0].relative_to(folder) if copies else path)
@@ -58,12 +62,12 @@ def as_literal(value: Any) -> Any:
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
-def _copied(path: Path, folder: Path) -> list[Path]:
+def _copied(path: Path, companions: Iterable[Path], folder: Path) -> list[Path]:
     """The copies of a file and of its companions. There are none if it cannot be copied, which stops no run."""
     try:
         if path.stat().st_size > MAX_COPY_BYTES:
             raise OSError(f"it is larger than {MAX_COPY_BYTES // 2**20} MiB")
-        originals = [path, *_follow_up_tables(path)]
+        originals = [path, *companions]
         for original in originals:
             write_bytes(folder / original.name, original.read_bytes())
     except OSError as error:
@@ -72,9 +76,13 @@ def _copied(path: Path, folder: Path) -> list[Path]:
     return [folder / original.name for original in originals]
 
 
-def _follow_up_tables(path: Path) -> Iterator[Path]:
-    """An engine looks for a follow-up's table beside the main one."""
-    return filter(Path.is_file, (path.with_stem(f"{path.stem}_{name}") for name in layout.FOLLOW_UPS))
+def _companions(key: str, path: Path, job: Job) -> Iterator[Path]:
+    """Beside a given table lie that of its follow-up, and those of the job's other layers."""
+    names, kernel = {f"{path.stem}_{name}{path.suffix}" for name in layout.FOLLOW_UPS}, job.experiment.kernel
+    if key in GivenTables._fields and kernel and kernel.family:
+        device = read_table(path).provenance.get("device") or INTERPRETER
+        names.update(tuning_module(kernel.family).file_names(job.experiment, device))
+    return filter(Path.is_file, map(path.with_name, sorted(names - {path.name})))
 
 
 def _anchor_other_paths(saved: dict[str, Any], job: Job) -> None:

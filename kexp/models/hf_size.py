@@ -9,6 +9,7 @@ from typing import Any
 
 from kexp.models.hf_experts import DENSE_WIDTHS
 from kexp.models.hf_fields import TextConfig
+from kexp.models.hf_kinds import layer_kinds
 
 
 def size_block(config: TextConfig, model: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -43,16 +44,9 @@ def _billions(parameters: int) -> float:
 
 def _layer_counts(config: TextConfig, layers: int, has_experts: bool) -> tuple[int, int, int, int]:
     """Layers that mix tokens, those of them with a KV cache, expert layers, and dense ones."""
-    if isinstance(pattern := config.get("hybrid_override_pattern"), str):  # there, a layer is only one of these
-        return pattern.count("M") + pattern.count("*"), pattern.count("*"), pattern.count("E"), pattern.count("-")
-    full, kinds = config.get("full_attn_layers"), config.own.sequence("layer_types")
-    cached = (
-        len(full) if isinstance(full, list) else layers - sum(kind in ("linear_attention", "mamba") for kind in kinds)
-    )
-    step = config.size("decoder_sparse_step") or config.size("interleave_moe_layer_step") or 1
-    first = config.size("first_k_dense_replace") or 0
-    sparse = max(0, (layers - first) // step - len(config.own.sequence("mlp_only_layers"))) if has_experts else 0
-    return layers, cached, sparse, layers - sparse
+    kinds = layer_kinds(config, layers, has_experts)
+    mixers = {*kinds.attention, *kinds.mamba, *kinds.linear_attention}
+    return len(mixers), len(kinds.attention), len(kinds.experts), len(kinds.mlp)
 
 
 def _latent_attention(config: TextConfig, model: Mapping[str, Any]) -> int:

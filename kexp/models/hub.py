@@ -16,17 +16,24 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
 def fetch(source: str) -> tuple[str, dict[str, Any]]:
     """A name for the model, and its config."""
-    path = Path(source).expanduser()
-    if source.endswith(GGUF):
-        raise InputError(f"{source} is a GGUF file, which only a server can take. Give the model's {CONFIG}.")
-    is_remote = is_hub_id(source) and not path.exists()
-    file = _remote_config(source) if is_remote else _local_config(path)
-    content = read_json(file)
+    path, file = Path(source).expanduser(), config_file(source)
+    is_remote, content = is_hub_id(source) and not path.exists(), read_json(file)
     if "quantization_config" not in content:
-        beside = file.with_name(file.name.removesuffix(CONFIG).removesuffix(MISTRAL_CONFIG) + SIDE_FILE)
-        if (side := _download(source, SIDE_FILE) if is_remote else beside) and side.exists():
+        side = _download(source, SIDE_FILE) if is_remote else side_file(file)
+        if side and side.exists():
             content["quantization_config"] = read_json(side).get("quantization")
     return path.name if is_remote else _name(file), content
+
+
+def config_file(source: str) -> Path:
+    if source.endswith(GGUF):
+        raise InputError(f"{source} is a GGUF file, which only a server can take. Give the model's {CONFIG}.")
+    path = Path(source).expanduser()
+    return _remote_config(source) if is_hub_id(source) and not path.exists() else _local_config(path)
+
+
+def side_file(config: Path) -> Path:
+    return config.with_name(config.name.removesuffix(CONFIG).removesuffix(MISTRAL_CONFIG) + SIDE_FILE)
 
 
 def is_hub_id(source: str) -> bool:

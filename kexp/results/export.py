@@ -7,7 +7,7 @@ from types import ModuleType
 
 from kexp.core import layout
 from kexp.core.errors import InputError, suggest
-from kexp.core.files import write_text
+from kexp.core.files import read_text, write_text
 from kexp.core.plugins import is_file, load_source, running_code_of
 from kexp.core.point import format_pairs
 from kexp.engines import registry
@@ -18,29 +18,38 @@ RECORDING = "csv"  # it holds every trial, so it is the one format that needs mo
 FORMATS = (*registry.FORMATS, RECORDING)
 
 
-def export(runs: Sequence[Run], name: str, folder: Path) -> Iterator[str]:
+def export(runs: Sequence[Run], name: str, folder: Path, with_advice: bool = True) -> Iterator[str]:
     """Write the files, and yield what the user should know. If any run cannot be exported, nothing is written."""
     module = None if name == RECORDING else _load_format(name)
-    planned: dict[str, tuple[Run, str]] = {}
+    texts, authors = dict[str, str](), dict[str, list[Run]]()
     for run in runs:
         if _is_outdated(run):
             yield f"Left out {run.folder}: the main table has changed since. Run the same command again."
             continue
         for path, text in (_files(module, name, run) if module else {f"{run.name}.csv": recording_csv(run)}).items():
-            if path in planned:
+            merged = getattr(registry.exporter(run.table, name), "merged", None) if name in registry.ENGINES else None
+            if merged and (path in texts or (folder / path).exists()):
+                text = merged(folder / path, texts.get(path) or read_text(folder / path), text)
+            elif path in texts:
                 raise InputError(
-                    f"{planned[path][0].folder} and {run.folder} would both be written to {folder / path}. "
+                    f"{authors[path][0].folder} and {run.folder} would both be written to {folder / path}. "
                     "Export them to separate folders."
                 )
-            planned[path] = run, text
-    is_shipped = name in registry.FORMATS
-    for path, (run, text) in planned.items():
+            texts[path], authors[path] = text, [*authors.get(path, ()), run]
+    last_files = {id(run): path for path, own in authors.items() for run in own}
+    for path, text in texts.items():
         write_text(folder / path, text)
         yield f"Wrote {folder / path}"
-        notes = module.notes(run.table, planned) if module and is_shipped and hasattr(module, "notes") else ()
-        yield from (f"  {note}" for note in (*_caveats(run), *notes))
-    if module and is_shipped:
-        yield module.ADVICE.format(folder=shlex.quote(str(folder.resolve())))
+        for run in (run for run in authors[path] if last_files[id(run)] == path):
+            notes = module.notes(run.table, texts) if module and name in registry.ENGINES else ()
+            yield from (f"  {note}" for note in (*_caveats(run), *notes))
+    if module and name in registry.FORMATS and with_advice:
+        advice = (
+            registry.exporter(run.table, name).advice(run.table, name) if name in registry.ENGINES else module.ADVICE
+            for own in authors.values()
+            for run in own
+        )
+        yield from (text.format(folder=shlex.quote(str(folder.resolve()))) for text in dict.fromkeys(advice))
 
 
 def _load_format(name: str) -> ModuleType:

@@ -14,16 +14,18 @@ from kexp.hardware.detect import visible_gpus
 @dataclass(frozen=True)
 class RunOptions:
     words: list[str]
-    multirun: bool
-    config_dir: Path | None
-    cfg: str | None
-    package: str | None
-    resolve: bool
-    info: str | None
     command: str
-    """All of the above, as a shell would take it."""
+    """The whole command, as a shell would take it."""
     remote_listener: events.Listener
     """It gets the events of a job that a launcher runs elsewhere, and has to survive pickling."""
+    multirun: bool = False
+    config_dir: Path | None = None
+    cfg: str | None = None
+    package: str | None = None
+    resolve: bool = False
+    info: str | None = None
+    is_step: bool = False
+    """Whether it is one step of a larger command. A finished suite then resumes, and the caller sums it up."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def run_command(options: RunOptions) -> Finished:
     loaded = load_jobs(words, composer, groups, options.command)
     if loaded.is_sweep:
         task = Task(loaded.jobs, loaded.folder, groups, options.remote_listener)
-        return Sweep(task, loaded.is_suite).run(composer, loaded.overrides)
+        return Sweep(task, loaded.is_suite, options.is_step).run(composer, loaded.overrides)
     if isinstance(job := loaded.jobs[0].job, NotApplicableError):
         raise job
     try:

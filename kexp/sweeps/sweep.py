@@ -21,8 +21,8 @@ OWN_FILES = (layout.SUMMARY, layout.RESULTS, layout.SWEEP)
 
 
 class Sweep:
-    def __init__(self, task: Task, is_suite: bool) -> None:
-        self._task, self._parent, self._is_suite = task, task.parent, is_suite
+    def __init__(self, task: Task, is_suite: bool, is_step: bool) -> None:
+        self._task, self._parent, self._is_suite, self._is_step = task, task.parent, is_suite, is_step
         self._real = [job for _, job in task.jobs if isinstance(job, Job)]
 
     def run(self, composer: Composer, overrides: list[str]) -> Finished:
@@ -38,7 +38,9 @@ class Sweep:
             else:
                 record_jobs(self._parent, dict.fromkeys(names, NOT_STARTED))
             outcomes = dict(zip(names, launch(self._task, composer, overrides), strict=True))
-            events.result(self._end_suite(outcomes) if self._is_suite else self._end_sweep(outcomes))
+            summary = self._end_suite(outcomes) if self._is_suite else self._end_sweep(outcomes)
+        if not self._is_step:
+            events.result(summary)
         events.result(f"The runs are in {self._parent}")
         folders = [self._parent / name for name, outcome in outcomes.items() if self._is_suite or not outcome.note]
         return Finished(max(outcome.status for outcome in outcomes.values()), self._parent, folders)
@@ -50,7 +52,7 @@ class Sweep:
             events.status(f"What was in the way in {self._parent} has moved to {sibling}")
 
     def _start_anew_if_finished(self) -> None:
-        if (self._parent / layout.SUITE).exists():
+        if (self._parent / layout.SUITE).exists() and not self._is_step:
             sibling = set_aside(self._parent, (*OWN_FILES, layout.SUITE, *Suite.read(self._parent).jobs))
             events.status(f"The suite's last results have moved to {sibling}")
         if any(job.tracking for job in self._real):

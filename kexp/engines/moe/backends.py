@@ -1,38 +1,22 @@
 """Which MoE back end a server chooses on a card. Only Triton's reads a table.
 
-The rules are the engines' defaults with no DeepEP, LoRA or expert biases. The server's log has the last word.
+The rules are the engines' defaults with no DeepEP or expert biases. The server's log has the last word.
 """
 
 import re
-from enum import StrEnum
-from typing import NamedTuple
 
 from kexp.core.experiment import Hardware
 from kexp.core.point import Point
 from kexp.engines.moe.file import SCHEMES
 from kexp.engines.moe.release import Feature, Release, Sign
+from kexp.engines.plan import ADA, BLACKWELL, GEFORCE_BLACKWELL, HOPPER, Usage, Used
 from kexp.models.model import Model
 
-ADA, HOPPER, BLACKWELL, GEFORCE_BLACKWELL = 89, 90, 100, 120
 FP8 = ("fp8", "fp8_per_channel")
 _UNQUANTISED = "model_executor/layers/fused_moe/oracle/unquantized.py"
 _HOPPER_IS_SPECIAL = Sign(_UNQUANTISED, r"is_device_capability_family\(90\)")
 _CUTE_DSL_FIRST = Sign(_UNQUANTISED, r"insert\(\s*0, \w+\.FLASHINFER_CUTEDSL")
 _HUMMING_FIRST = Sign("model_executor/layers/fused_moe/oracle/int_wna16.py", "prioritize_humming")
-
-
-class Used(StrEnum):
-    YES = "yes"
-    IF_FORCED = "if_forced"
-    NO = "no"
-
-
-class Usage(NamedTuple):
-    used: Used
-    """Whether the server reads the table."""
-    backend: str
-    """The one that runs by default."""
-    reason: str
 
 
 def has_table(model: Model) -> bool:
@@ -42,7 +26,7 @@ def has_table(model: Model) -> bool:
     return is_known and not is_ungrouped and model.quant_method != "bitsandbytes"
 
 
-def usage(model: Model, moe: Point, release: Release, hardware: Hardware | None) -> Usage:
+def usage(model: Model, moe: Point, release: Release, hardware: Hardware | None, with_lora: bool = False) -> Usage:
     """`moe` is the layer as it is served. A card that is not known is taken for a Hopper."""
     is_amd = hardware is not None and hardware.vendor == "amd"
     capability = (hardware and hardware.capability) or HOPPER
@@ -53,13 +37,15 @@ def usage(model: Model, moe: Point, release: Release, hardware: Hardware | None)
     if is_amd:
         return Usage(Used.YES, "Triton", f"Triton is {release.name}'s default for {where}, unless AITER is on")
     rival = (_vllm_rival if release.engine == "vllm" else _sglang_rival)(model, moe, release, capability)
+    if rival and with_lora and release.engine == "vllm" and not moe.get("group_size"):
+        return Usage(Used.YES, "Triton", f"with LoRA, {release.name} runs Triton for {where}")
     if rival:
         how = _forcing(model, moe, release)
-        reason = f"{release.name} runs {rival} for {where}, and reads the table only if Triton is forced: {how}"
-        return Usage(Used.IF_FORCED, rival, reason)
+        reason = f"{release.name} runs {rival} for {where}, and reads the table only if Triton is forced: "
+        return Usage(Used.IF_FORCED, rival, reason + (how or "this release has no flag for that"), how)
     if moe["N"] != model.shapes()["moe"]["N"] and moe.get("block_shape") and model.type != "kimi_linear":
         reason = f"{release.name} pads this shard, and so loads the model, only with --moe-backend triton"
-        return Usage(Used.IF_FORCED, "Triton", reason)
+        return Usage(Used.IF_FORCED, "Triton", reason, "--moe-backend triton")
     may_lose = release.engine == "vllm" and capability >= GEFORCE_BLACKWELL and moe.get("block_shape") == (128, 128)
     caveat = ", unless DeepGEMM is usable there" if may_lose else ""
     return Usage(Used.YES, "Triton", f"Triton is {release.name}'s default for {where}{caveat}")
@@ -117,7 +103,7 @@ def _without_table(model: Model, release: Release, capability: int, is_amd: bool
     return "Humming or Marlin" if is_humming else "Marlin"
 
 
-def _forcing(model: Model, moe: Point, release: Release) -> str:
+def _forcing(model: Model, moe: Point, release: Release) -> str | None:
     is_awq_or_gptq = moe.get("group_size") and model.quant_method != "compressed-tensors"
     if release.engine == "sglang":
         return "--quantization moe_wna16" if is_awq_or_gptq else "--moe-runner-backend triton"
@@ -125,7 +111,7 @@ def _forcing(model: Model, moe: Point, release: Release) -> str:
         return "--quantization moe_wna16"
     if release.has(Feature.BACKEND_FLAG):
         return "--moe-backend triton"
-    return "VLLM_USE_DEEP_GEMM=0" if moe.get("block_shape") else "this release has no flag for that"
+    return "VLLM_USE_DEEP_GEMM=0" if moe.get("block_shape") else None
 
 
 def _weights(model: Model, moe: Point) -> str:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from kexp.core.errors import InputError
 from kexp.core.point import Config, Point, format_pairs
+from kexp.engines.common_checks import LEVELS
 from kexp.engines.findings import CheckedTable, CompileTarget, Finding, Level
 from kexp.engines.moe import backends, launch
 from kexp.engines.moe.body_checks import check_body
@@ -13,11 +14,11 @@ from kexp.engines.moe.file import MoeName
 from kexp.engines.moe.log_checks import check_log
 from kexp.engines.moe.name_checks import check_name
 from kexp.engines.moe.release import Feature, Release
+from kexp.engines.plan import HOPPER
 from kexp.engines.source import Package
 
 PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SMALL = 1024  # a config tuned under this many tokens is bound by memory, and prefill is not
-LEVELS = {backends.Used.YES: Level.OK, backends.Used.IF_FORCED: Level.WARN, backends.Used.NO: Level.FAIL}
 COMPILED_SHAPES = ("N", "K", "dtype", "down_block_shape", "group_size", "zero_points")
 
 
@@ -47,7 +48,7 @@ def check_back_end(checked: CheckedTable, release: Release, name: MoeName, layer
         return
     if not release.has(Feature.DOWN_TABLE):
         yield Finding(Level.FAIL, "back end", f"{release.name} reads no _down file")
-    elif not launch.vllm_reads_down(layer.values, checked.hardware.capability if checked.hardware else backends.HOPPER):
+    elif not launch.vllm_reads_down(layer.values, checked.hardware.capability if checked.hardware else HOPPER):
         needs = "only for 128x128 block FP8, on Hopper, with a hidden size from 4,096 and no expert parallelism"
         yield Finding(Level.FAIL, "back end", f"vllm uses a _down file {needs}")
     else:

@@ -15,6 +15,16 @@ from kexp.engines.registry import DEFAULT_ENGINE, engine_module
 from kexp.tables.table import Table
 
 CUDA_ROW_TILES = (1, 2, 4, 8, 16)
+ADVICE = {
+    "vllm": (
+        "To use it: VLLM_TUNED_CONFIG_FOLDER={folder} vllm serve MODEL --moe-backend triton\n"
+        "vLLM's log then says 'Using configuration from ... for MoE layer'."
+    ),
+    "sglang": (
+        "To use it: SGLANG_MOE_CONFIG_DIR={folder} python -m sglang.launch_server --moe-runner-backend triton ...\n"
+        "That folder replaces all of SGLang's packaged tables, so copy into it any others that the model needs."
+    ),
+}
 
 
 def accepts(table: Table, engine: str) -> bool:
@@ -72,6 +82,10 @@ def engine_notes(table: Table, engine: str, written: Collection[str]) -> Iterato
             yield "It has no _down file, so the second GEMM loses any packaged one, and that file's TMA."
             if not release.has(Feature.FREE_ROW_TILES):
                 yield "Remove any older _down file from this folder: this release crashes if their row tiles differ."
+
+
+def advice(table: Table, engine: str) -> str:
+    return ADVICE[engine]
 
 
 def _values(table: Table) -> Point:

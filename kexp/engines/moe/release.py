@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.core.errors import InputError
-from kexp.core.files import read_text
 from kexp.core.point import without_none
 from kexp.engines.moe.interface import INTERFACES
 from kexp.engines.registry import DEFAULT_ENGINE, ENGINES
@@ -103,10 +102,10 @@ class Release:
 
     @classmethod
     def of(cls, package: Package) -> "Release":
-        engine, root = package.engine, package.root
-        lacks = {feature for feature, sign in SIGNS[engine].items() if not _find(root, sign)}
-        lacks |= {feature for feature, sign in SIGNS_OF_LACK[engine].items() if _find(root, sign)}
-        listed = _find(root, TRITON_LIST)
+        engine = package.engine
+        lacks = {feature for feature, sign in SIGNS[engine].items() if not package.search(*sign)}
+        lacks |= {feature for feature, sign in SIGNS_OF_LACK[engine].items() if package.search(*sign)}
+        listed = package.search(*TRITON_LIST)
         return cls(engine, frozenset(lacks), tuple(re.findall(r"[\d.]+", listed[1])) if listed else None, package)
 
     @classmethod
@@ -129,7 +128,7 @@ class Release:
 
     def shows(self, sign: Sign, in_newest: bool = True) -> bool:
         """Whether the source has this text. `in_newest` is the answer where there is no source."""
-        return bool(_find(self.package.root, sign)) if self.package else in_newest
+        return bool(self.package.search(*sign)) if self.package else in_newest
 
 
 def release_for(engine: str | None, folder: str | Path | None = None) -> Release:
@@ -139,8 +138,3 @@ def release_for(engine: str | None, folder: str | Path | None = None) -> Release
         with suppress(*([] if folder else [InputError])):
             return Release.of(Package(INTERFACES[engine], folder))
     return Release(engine)
-
-
-def _find(root: Path, sign: Sign) -> re.Match[str] | None:
-    matches = (re.search(sign.pattern, read_text(path)) for path in root.glob(sign.files))
-    return next(filter(None, matches), None)

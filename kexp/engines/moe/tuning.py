@@ -6,24 +6,25 @@ then `_down`, beside the new main one. Each step keeps its incumbent unless it w
 
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib.metadata import version
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from kexp.core import events
 from kexp.core.constraints import Constraint
-from kexp.core.errors import InputError, NotApplicableError
+from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.point import Config, Point, point
 from kexp.engines.family import Tuning
+from kexp.engines.incumbents import package_of, require_fp8, servers_triton
 from kexp.engines.loader import read_table
 from kexp.engines.moe import launch
-from kexp.engines.moe.backends import ADA, FP8
+from kexp.engines.moe.backends import FP8
 from kexp.engines.moe.file import KNOBS, SCHEMES, MoeName
 from kexp.engines.moe.interface import INTERFACES
 from kexp.engines.moe.release import Feature, Release
 from kexp.engines.moe.spaces import narrowed
+from kexp.engines.plan import INTERPRETER
 from kexp.engines.source import Package
 from kexp.models.model import IN_BLOCKS
 from kexp.tables.table import Entry, GivenTables, Rule, Table
@@ -42,18 +43,15 @@ def validate(experiment: Experiment) -> None:
         raise InputError(
             "hardware=cpu refuses bf16, which Triton's interpreter computes wrongly. Use model.dtype=fp16."
         )
-    if values["dtype"] in FP8 and hardware.vendor == "amd":
-        raise NotApplicableError("kexp has no FP8 for AMD GPUs, where the engines may use another 8-bit format")
-    if values["dtype"] in FP8 and (hardware.capability or ADA) < ADA:
-        card = hardware.device_name or hardware.name
-        raise NotApplicableError(f"{card} has no FP8 units, so the engine would not use this kernel there")
+    if values["dtype"] in FP8:
+        require_fp8(hardware)
 
 
 def prepare(tuning: Tuning) -> Tuning:
     experiment, given = tuning
     (kernel, engine), package = _kernel_and_engine(experiment), _package(experiment)
     release, name = Release.of(package), _name(experiment, experiment.hardware.device_name)
-    where = package.tables, _engines_triton(package, experiment), release.other_tritons
+    where = package.tables, servers_triton(package, experiment), release.other_tritons
     main, down = (launch.loaded_file(engine, one, *where) for one in (name, name._replace(down=True)))
     if given.incumbent and MoeName.parse((path := Path(given.incumbent.name)).name):
         down = beside if (beside := path.with_stem(f"{path.stem}_down")).is_file() else down
@@ -76,8 +74,8 @@ def main_job(tuning: Tuning) -> Tuning:
     return tuning._replace(experiment=narrowed(tuning.experiment, _release(tuning.experiment), down=False))
 
 
-def file_name(experiment: Experiment, device: str | None) -> str:
-    return _name(experiment, device).filename(_kernel_and_engine(experiment)[1])
+def file_names(experiment: Experiment, device: str) -> list[str]:
+    return [_name(experiment, device).filename(_kernel_and_engine(experiment)[1])]
 
 
 def has_follow_up(experiment: Experiment) -> bool:
@@ -129,8 +127,7 @@ def _kernel_and_engine(experiment: Experiment) -> tuple[Kernel, str]:
 
 
 def _package(experiment: Experiment) -> Package:
-    kernel, engine = _kernel_and_engine(experiment)
-    return Package(INTERFACES[engine], kernel.settings.get("package"))
+    return package_of(experiment, INTERFACES[_kernel_and_engine(experiment)[1]])
 
 
 def _release(experiment: Experiment) -> Release:
@@ -138,19 +135,7 @@ def _release(experiment: Experiment) -> Release:
 
 
 def _name(experiment: Experiment, device: str | None) -> MoeName:
-    return launch.name_for(_kernel_and_engine(experiment)[1], experiment.values, device or "interpreter")
-
-
-def _engines_triton(package: Package, experiment: Experiment) -> str:
-    """The Triton that the server compiles with, which for an installed engine is the one that tunes."""
-    own = version("triton").partition("+")[0]
-    theirs = (experiment.values.get("package") and package.triton) or own
-    if theirs != own:
-        events.warning(
-            f"{package.engine} {package.version} runs on Triton {theirs}, and this run tunes with {own}. "
-            "The best configs may differ, so tune in the server's environment where you can."
-        )
-    return str(theirs)
+    return launch.name_for(_kernel_and_engine(experiment)[1], experiment.values, device or INTERPRETER)
 
 
 def _hidden(package: Package, name: MoeName) -> dict[str, tuple[str, ...]]:
@@ -164,7 +149,8 @@ def _hidden(package: Package, name: MoeName) -> dict[str, tuple[str, ...]]:
 
 def _entries(table: Table, experiment: Experiment, down: bool) -> tuple[tuple[int, Config], ...]:
     engine, blocks = _kernel_and_engine(experiment)[1], experiment.values.get("block_shape")
-    if list(table.axes) != ["M"] or not all(ROW_TILE in e.config or launch.TMA in e.config for e in table.entries):
+    has_tiles = all(ROW_TILE in entry.config or launch.TMA in entry.config for entry in table.entries)
+    if table.family not in (None, "moe") or list(table.axes) != ["M"] or not has_tiles:
         raise InputError(f"{table.name} is no fused MoE table")
     return tuple(
         (case["M"], point(launch.as_launched(config, engine, blocks, down)) if ROW_TILE in config else config)

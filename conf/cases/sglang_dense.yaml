@@ -1,0 +1,1 @@
+defaults: [vllm_dense]

@@ -1,0 +1,1 @@
+defaults: [sglang_lora_shrink]

@@ -1,0 +1,13 @@
+name: vllm_lora_shrink
+source: kexp.kernels.vllm_lora
+needs: nothing
+engine: vllm
+package: null  # the folder of the engine's source; by default, the installed package
+dtype: ${oc.select:model.dtype,bf16}
+op: shrink
+rank: 16  # the server's --max-lora-rank
+max_loras: 4
+draws: 2
+choices:
+  dtype: [bf16, fp16]
+  op: [shrink]

@@ -1,0 +1,9 @@
+# The incumbent is the file that SGLang would load, or else the kernel file's default().
+knobs:
+  BLOCK_N: pow2 16..128
+  BLOCK_K: pow2 64..1024
+  num_warps: [2, 4, 8]
+  num_stages: [2, 3, 4]
+hints:
+  - BLOCK_N <= 4 * next_pow2(rank) or BLOCK_N == 16
+  - (chunk + BLOCK_N) * BLOCK_K * 2 * num_stages <= hardware.shared_memory

@@ -1,0 +1,1 @@
+"""The tables of SGLang's default LoRA back end, `csgmv`, which cuts each adapter's tokens into chunks."""

@@ -1,0 +1,118 @@
+"""vLLM's own LoRA kernels and launchers for linear layers, read from its source.
+
+A case's `layer` is the input width K and the width of each fused slice, as in 4096x4096+1024+1024.
+
+    shrink    x [M, K], and for each slice A [max_loras, 1, rank, K]                 ->  [slices, M, rank], in float32
+    expand    that, and for each slice B [max_loras, 1, width, rank]; y [M, widths]  ->  added to y, in place
+
+A file cannot tell how many adapters a batch uses. So the first draw has all of them and the second one, and a time is
+their mean.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kexp.core.point import Case
+from kexp.engines.lora.interface import INTERFACE
+from kexp.engines.source import Package
+from kexp.kernels._common import random_weights, torch_dtype
+from kexp.kernels._served.adapters import SCALING, adapter_of_each_token, for_each_adapter, padded
+from kexp.kernels._served.stand_ins import VLLM, addresses_of
+from kexp.models.layers import Projection
+
+KEXP = {"family": "lora", "sizes": ["M"], "strict": True}
+
+Weights = tuple[Tensor, ...]
+vllm = SimpleNamespace()
+
+
+def load(package: str | None) -> dict[str, str]:
+    lookups = {
+        "get_lora_op_configs": lambda *_, **__: vllm.entry,
+        "load_lora_op_config": lambda *_: None,
+        "use_lora_kernel_reduction": lambda *_: False,  # as with any shrink file
+    }
+    return Package(INTERFACE, package).load(vllm, VLLM | lookups)
+
+
+def shared(cases: Sequence[Case], op: str, rank: int, max_loras: int, dtype: str, device: str) -> dict[str, Weights]:
+    def weights(layer: Projection) -> Weights:
+        shapes = [(rank, layer.K) if op == "shrink" else (width, rank) for width in layer.slices]
+        return tuple(random_weights(max_loras, 1, *shape, dtype=dtype, device=device) for shape in shapes)
+
+    return {layer: weights(Projection.parse(layer)) for layer in dict.fromkeys(case["layer"] for case in cases)}
+
+
+def inputs(
+    layer: str,
+    M: int,
+    op: str,
+    rank: int,
+    max_loras: int,
+    dtype: str,
+    device: str,
+    shared: dict[str, Weights],
+    draw: int = 0,
+) -> tuple[Tensor, Weights, Tensor, Tensor | None]:
+    shape, adapters = Projection.parse(layer), adapter_of_each_token(M, 1 if draw % 2 else max_loras, device)
+    if op == "shrink":
+        return torch.randn(M, shape.K, dtype=torch_dtype(dtype), device=device), shared[layer], adapters, None
+    y = torch.randn(M, shape.N, dtype=torch_dtype(dtype), device=device)
+    return torch.randn(len(shape.slices), M, rank, device=device), shared[layer], adapters, y
+
+
+def reference(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> Tensor | None:
+    if y is None:
+        return SCALING * torch.stack([for_each_adapter(x, a[:, 0], adapters) for a in weights])
+    y += torch.cat([for_each_adapter(part, b[:, 0], adapters).to(y) for part, b in zip(x, weights, strict=True)], 1)
+    return None
+
+
+def prepare(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> tuple[Any, ...]:
+    """The tokens sorted by adapter, which a server does once for all layers. It keeps a slot for tokens with none."""
+    slots, (used, counts) = len(weights[0]) + 1, adapters.unique(return_counts=True)
+    batch = {
+        "token_lora_mapping": adapters,
+        "token_indices_sorted_by_lora_ids": adapters.argsort(stable=True).int(),
+        "num_tokens_per_lora": padded(counts, slots, 0),
+        "lora_token_start_loc": padded(torch.cat([counts.new_zeros(1), counts.cumsum(0)]), slots + 1, 0),
+        "lora_ids": padded(used, slots, -1),
+        "no_lora_flag_cpu": torch.tensor([False]),
+        "num_active_loras": torch.tensor([slots], dtype=torch.int32),
+    }
+    return x, weights, batch, y
+
+
+def run(x: Tensor, weights: Weights, batch: dict[str, Tensor], y: Tensor | None, **config: int) -> Tensor | None:
+    vllm.entry = config | {"num_ctas": 1}
+    with addresses_of(weights[0]):
+        if y is not None:
+            vllm.expand(inputs=x, lora_b_weights=weights, output_tensor=y, add_inputs=True, **batch)
+            return None
+        shrunk = torch.empty(len(weights), len(x), weights[0].shape[-2], device=x.device)
+        vllm.shrink(inputs=x, lora_a_weights=weights, output_tensor=shrunk, scaling=SCALING, **batch)
+    return shrunk
+
+
+def default(layer: str, M: int, op: str, rank: int, max_loras: int) -> dict[str, int]:
+    K, slices = Projection.parse(layer)
+    width = K if op == "shrink" else max(slices)
+    asked = {"max_loras": max_loras + 1, "batch": M, "hidden_size": width, "rank": rank, "num_slices": len(slices)}
+    return dict(vllm.default(op_type=op, **asked))
+
+
+def cost(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> tuple[float, float]:
+    used = min(len(adapters), len(weights[0]))
+    moved = x.nbytes + used * sum(one[0].nbytes for one in weights) + (0 if y is None else 2 * y.nbytes)
+    return 2.0 * len(adapters) * sum(one[0].numel() for one in weights), moved
+
+
+def sample_launch(config: dict[str, Any], op: str, rank: int) -> None:
+    """Launch a small layer, which `kexp check` compiles to see whether the config fits."""
+    case: dict[str, Any] = {"op": op, "rank": rank, "max_loras": 1, "dtype": "bf16", "device": "cpu"}
+    weights = shared([Case(layer=(layer := "4096x4096"))], **case)
+    run(*prepare(*inputs(layer, 16, shared=weights, **case)), **config)

@@ -1,0 +1,93 @@
+"""One rank's layers besides the routed experts: the linear layers as the engines fuse them, and any Mamba state."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from kexp.core.errors import InputError
+
+
+class Projection(NamedTuple):
+    """A linear layer's shape. It is written `4096x4096+1024+1024`: the input width, and each fused output's."""
+
+    K: int
+    slices: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: object) -> "Projection":
+        if not re.fullmatch(r"[1-9]\d*x[1-9]\d*(\+[1-9]\d*)*", str(text)):
+            form = "an input width, x, and the output widths joined by +, such as 4096x4096+1024+1024"
+            raise InputError(f"cases.layer must be {form}; got {text!r}", key="cases.layer")
+        K, *slices = map(int, re.findall(r"\d+", str(text)))
+        return cls(K, tuple(slices))
+
+    @property
+    def N(self) -> int:
+        return sum(self.slices)
+
+    def __str__(self) -> str:
+        return f"{self.K}x{'+'.join(map(str, self.slices))}"
+
+
+class Part(StrEnum):
+    ATTENTION = auto()
+    LATENT_ATTENTION = auto()
+    MIXER = auto()
+    """Mamba's projections, or those of a linear attention."""
+    MLP = auto()
+    SHARED_EXPERT = auto()
+    EXPERT_LATENT = auto()
+    ROUTER = auto()
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    """The engines' name for it, such as `qkv_proj`."""
+    part: Part
+    shape: Projection
+    layers: tuple[int, ...]
+    modules: tuple[str, ...] = ()
+    """The checkpoint's name for each slice, below the layer. It is empty where a slice is no module of its own."""
+    is_quantised: bool = True
+    """False if a quantised checkpoint leaves it in 16 bits."""
+
+
+@dataclass(frozen=True)
+class Mamba:
+    heads: int
+    head_dim: int
+    state_size: int
+    groups: int
+    layers: int
+    cache_dtype: str | None
+    """The state's, where it is not the model's."""
+    version: int = 2
+
+
+@dataclass(frozen=True)
+class Layers:
+    linears: tuple[Linear, ...] = ()
+    mamba: Mamba | None = None
+    linear_attentions: int = 0
+    expert_layers: tuple[int, ...] = ()
+    expert_modules: tuple[str, ...] = ()
+    """The checkpoint's names for the matrices of expert `{}`, with the down projection last."""
+    prefix: str = "model.layers"
+    block_shape: tuple[int, int] | None = None
+    """That of the linear layers' scales, which need not be the experts'."""
+    unknown: tuple[str, ...] = ()
+    """The kinds of layer whose projections kexp cannot tell."""
+    is_counted: bool = False
+    """Whether the config says how many layers there are. Otherwise there is one of each kind."""
+
+
+def launches(pairs: Iterable[tuple[Projection, Linear]]) -> dict[str, int]:
+    """How many linear layers of one step each shape stands for."""
+    counts = Counter[str]()
+    for shape, linear in pairs:
+        counts[str(shape)] += len(linear.layers)
+    return dict(counts)
