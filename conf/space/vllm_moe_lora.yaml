@@ -17,8 +17,7 @@ hints:
   - shrink.block_n <= max(16, next_pow2(rank)) and expand.block_k <= max(16, next_pow2(rank))
   - block_m <= 32 or M * topk >= 8 * E * ep  # a larger tile would be nearly all padding
 seeds:
-  - configs:
-      - {block_m: 16, shrink: &shrink {block_n: 16, block_k: 128, split_k: 1, num_warps: 4, num_stages: 3}, expand: &expand {block_n: 128, block_k: 16, num_warps: 4, num_stages: 2}}
-      - {block_m: 32, shrink: *shrink, expand: *expand}
-      - {block_m: 64, shrink: *shrink, expand: *expand}
-      - {block_m: 128, shrink: *shrink, expand: *expand}
+  - {block_m: 16, shrink: &shrink {block_n: 16, block_k: 128, split_k: 1, num_warps: 4, num_stages: 3}, expand: &expand {block_n: 128, block_k: 16, num_warps: 4, num_stages: 2}}
+  - {block_m: 32, shrink: *shrink, expand: *expand}
+  - {block_m: 64, shrink: *shrink, expand: *expand}
+  - {block_m: 128, shrink: *shrink, expand: *expand}

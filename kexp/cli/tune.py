@@ -19,8 +19,8 @@ from kexp.engines.registry import DEFAULT_ENGINE, ENGINES
 def main(argv: list[str]) -> int:
     flags = vars(_parser().parse_intermixed_args(argv))
     only_plan, as_json, verifies = flags.pop("plan"), flags.pop("json"), flags.pop("verify")
-    if only_plan and verifies:
-        raise InputError("--plan runs nothing, so it has nothing to --verify")
+    if (only_plan or as_json) and verifies:
+        raise InputError("--plan and --json run nothing, so there is nothing to --verify")
     request = TuneRequest(**flags, command=shlex.join(["kexp", "tune", *argv]), remote_listener=Console())
     needs = planning.plan(request.served)
     if as_json:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kexp.core.point import format_pairs
 from kexp.deploy.request import TuneRequest
-from kexp.deploy.tune import Tuned
+from kexp.deploy.tune import TunedNeed
 from kexp.deploy.verify import FORCED, STREAMS, TUNED, Verification, forcing
 from kexp.engines.dense.file import FOLDER as DENSE_FOLDER
 from kexp.engines.plan import Need, Used
@@ -18,13 +18,13 @@ SIZE_AXES = ("M", "batch")
 WAYS = {TUNED: "With the folder", FORCED: "With the folder and Triton forced"}
 
 
-def estimate_lines(request: TuneRequest, tuned: Sequence[Tuned]) -> Iterator[str]:
+def estimate_lines(request: TuneRequest, tuned: Sequence[TunedNeed]) -> Iterator[str]:
     is_counted, rows, totals = bool(request.served.layers and request.served.layers.is_counted), [], [0.0, 0.0]
     for need, runs in tuned:
         if not runs:
             rows.append([need.layers, "no table", "", "", ""])
             continue
-        decode, prefill = (sum(_saved_us(run, need, tokens) for run in runs) for tokens in (STREAMS, PREFILL))
+        decode, prefill = (sum(saved_us(run, need, tokens) for run in runs) for tokens in (STREAMS, PREFILL))
         saved, is_read = [decode, prefill / PREFILL * need.in_prefill], need.usage.used is Used.YES
         gains = [result.gain.ratio for result in runs[0].results if result.gain and not result.row.added]
         mean = runs[0].mean_gain
@@ -45,7 +45,7 @@ def _times(saved: Sequence[float], is_counted: bool) -> list[str]:
     return [f"{saved[0]:,.0f} us", f"{saved[1]:,.2f} us"] if is_counted else ["", ""]
 
 
-def _saved_us(run: Run, need: Need, tokens: int) -> float:
+def saved_us(run: Run, need: Need, tokens: int) -> float:
     """What one step of so many tokens saves, over all layers."""
     total = 0.0
     for layer, count in need.launches.items():
@@ -72,7 +72,7 @@ def verdict_lines(verification: Verification) -> Iterator[str]:
     yield from verification.problems
 
 
-def start_lines(request: TuneRequest, tuned: Sequence[Tuned], verification: Verification | None) -> Iterator[str]:
+def start_lines(request: TuneRequest, tuned: Sequence[TunedNeed], verification: Verification | None) -> Iterator[str]:
     needs, to = [need for need, runs in tuned if runs], request.to.absolute()
     is_forced = bool(verification and verification.has_won(FORCED))
     for need in (need for need in needs if need.usage.used is Used.IF_FORCED and not is_forced):

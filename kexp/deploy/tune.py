@@ -21,13 +21,13 @@ from kexp.sweeps.isolated import run_isolated
 EXPERIMENTS, RUNS = "experiments", "runs"
 
 
-class Tuned(NamedTuple):
+class TunedNeed(NamedTuple):
     need: Need
     runs: list[Run]
     """The job's run, and then any follow-up's. There is none if the job gave no table."""
 
 
-def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[Tuned], int]:
+def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[TunedNeed], int]:
     """What was tuned, and the suite's exit status. A dry run tunes nothing."""
     if not request.engine_version:
         raise InputError(
@@ -43,13 +43,13 @@ def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[Tuned], int]
     finished = run_step(request, folder, request.folder / RUNS, request.tuning_words)
     runs = [Run.read(path) for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
     tuned = [
-        Tuned(need, [run for run in runs if run.provenance.get("file") == name and run.results])
+        TunedNeed(need, [run for run in runs if run.provenance.get("file") == name and run.results])
         for name, need in named.items()
     ]
     return tuned, finished.status
 
 
-def export_all(request: TuneRequest, tuned: Sequence[Tuned]) -> list[str]:
+def export_all(request: TuneRequest, tuned: Sequence[TunedNeed]) -> list[str]:
     return list(export([run for one in tuned for run in one.runs], request.engine, request.to, with_advice=False))
 
 

@@ -1,12 +1,13 @@
 """Extracting functions from a package that cannot be imported. They run unedited, with the statements they refer to."""
 
 import ast
+import builtins
 import hashlib
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from kexp.core.errors import InputError
@@ -44,7 +45,7 @@ class Extractor:
     def extract(self, module: str, names: Collection[str], stand_ins: Mapping[str, Any]) -> ModuleType:
         extracted = sys.modules[PREFIX + module] = ModuleType(PREFIX + module)
         body, wanted = self._tree(module).body, _closure(self._tree(module), names, stand_ins)
-        vars(extracted).update(stand_ins)
+        vars(extracted).update(stand_ins, __builtins__=vars(builtins) | {"__import__": self._importer(stand_ins)})
         kept = []
         for statement in body:
             own = _bound(statement) & wanted
@@ -56,6 +57,16 @@ class Extractor:
         # Under the real file's name and line numbers, where Triton reads a kernel's text.
         exec(compile(ast.Module(kept, []), self.path(module), "exec", dont_inherit=True), vars(extracted))
         return extracted
+
+    def _importer(self, stand_ins: Mapping[str, Any]) -> Callable[..., Any]:
+        """An import inside a function gets the stand-ins too."""
+
+        def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+            if name.partition(".")[0] == self._package and fromlist and stand_ins.keys() >= set(fromlist):
+                return SimpleNamespace(**stand_ins)
+            return __import__(name, globals, locals, fromlist, level)
+
+        return import_
 
     def _imported(self, statement: Any, source: str, own: set[str], stand_ins: Mapping[str, Any]) -> dict[str, Any]:
         names = {alias.asname or alias.name: alias.name for alias in statement.names}

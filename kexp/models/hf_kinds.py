@@ -39,7 +39,7 @@ def layer_kinds(config: TextConfig, count: int, has_experts: bool) -> Kinds:
     return Kinds(stateless, stateful if is_mamba else (), () if is_mamba else stateful, experts, mlp)
 
 
-def _where(listed: list[object], *kinds: str) -> Indices:
+def _where(listed: list[object], *kinds: object) -> Indices:
     return tuple(index for index, kind in enumerate(listed) if kind in kinds)
 
 
@@ -57,6 +57,8 @@ def _with_attention(config: TextConfig, every: Indices, listed: list[object]) ->
 
 
 def _with_experts(config: TextConfig, every: Indices) -> Indices:
+    if isinstance(flags := config.get("mlp_layer_types") or config.get("moe_layer_freq"), list):
+        return _where(flags[: len(every)], "sparse", 1)
     steps = map(config.size, ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period"))
     step, first = next(filter(None, steps), 1), config.size("first_k_dense_replace") or 0
     dense = config.own.sequence("mlp_only_layers")

@@ -37,14 +37,13 @@ def _finals(result: Result, report: Mapping[str, Any]) -> str:
         how = "in turns" if own[-1].get("in_turns") else "one server after another"
     rounds = f"{count} rounds, {how}"
     where = f"The finals{f' at {format_pairs(case)}' if case else ''}"
-    if ending not in BUDGETS:
-        return f"{where} {'were clear after' if ending else 'took'} {rounds}."
-    best = min(
-        result.standing.raced[config].time
-        for config in result.winner.verdict.rivals
-        if result.standing.raced[config].ok
-    )
-    lead = f" A rival looked {result.winner.time / best:.2f}x as good." * (result.winner.time > 1.005 * best)
+    if ending == "clear":
+        return f"{where} were clear after {rounds}."
+    raced = (result.standing.raced[config] for config in result.winner.verdict.rivals)
+    ratio = result.winner.time / min(trial.time for trial in raced if trial.ok)
+    lead = f" A rival looked {ratio:.2f}x as good." * (ratio > 1.005)
+    if ending not in BUDGETS:  # an older run does not say
+        return f"{where} took {rounds}.{lead}"
     return f"{where} were not clear when {BUDGETS[ending]} ended them, after {rounds}.{lead}"
 
 

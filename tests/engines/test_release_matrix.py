@@ -1,4 +1,4 @@
-"""Every release that kexp supports. An old and the newest of each engine always run; KEXP_ALL_RELEASES adds all."""
+"""The MoE kernels and tables of every release that kexp supports."""
 
 import json
 import os
@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from engine_loader import own_loader
+from engine_releases import SGLANG, VLLM
 from helpers import ON_CPU, QWEN_FP8, relabel, table, trials, write_json
 
 from kexp.engines.moe.release import Feature, release_for
 
-VLLM = ("0.11.0", "0.11.2", "0.15.1", "0.20.2", "0.24.0", "0.26.0", "0.28.0", "0.32.0", "0.34.0", "0.35.0")
-SGLANG = ("0.5.9", "0.5.15", "0.5.20", "0.5.23", "1.0.1")
 ALWAYS = ("0.11.2", "0.35.0", "0.5.9", "1.0.1")
 # The first of those releases that has each feature, found by reading each.
 SINCE = {

@@ -18,7 +18,7 @@ def test_a_large_lead_that_the_rounds_could_not_confirm_is_told():
     ]
     summary = summarise(replace(RUN, trials=RUN.trials + judge(race, holder.config)))
     assert "incumbent kept" in summary
-    assert "looked 3.00x as fast" in summary
+    assert "looked 3.00x as good" in summary
     assert "looked" not in summarise(RUN)
 
 

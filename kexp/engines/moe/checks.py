@@ -9,7 +9,7 @@ from kexp.engines.common_checks import LEVELS
 from kexp.engines.findings import CheckedTable, CompileTarget, Finding, Level
 from kexp.engines.moe import backends, launch
 from kexp.engines.moe.body_checks import check_body
-from kexp.engines.moe.expected import Expected, expected, release_of
+from kexp.engines.moe.expected import ExpectedLayer, expected, release_of
 from kexp.engines.moe.file import MoeName
 from kexp.engines.moe.log_checks import check_log
 from kexp.engines.moe.name_checks import check_name
@@ -41,7 +41,7 @@ def check(checked: CheckedTable) -> Iterator[Finding]:
         yield from check_log(checked, release.engine, checked.log)
 
 
-def check_back_end(checked: CheckedTable, release: Release, name: MoeName, layer: Expected) -> Iterator[Finding]:
+def check_back_end(checked: CheckedTable, release: Release, name: MoeName, layer: ExpectedLayer) -> Iterator[Finding]:
     usage = backends.usage(layer.model, layer.values, release, checked.hardware)
     yield Finding(LEVELS[usage.used], "back end", usage.reason)
     if release.engine != "vllm" or not name.down:

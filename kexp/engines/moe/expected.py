@@ -15,7 +15,7 @@ from kexp.models.model import Model, Moe
 USUAL_K = 4096
 
 
-class Expected(NamedTuple):
+class ExpectedLayer(NamedTuple):
     model: Model
     values: Point
     """The layer's shapes as they are served, and its `dtype`."""
@@ -29,7 +29,7 @@ def release_of(path: Path, deployment: Deployment) -> Release:
     return release_for(deployment.engine or ("sglang" if is_sglangs else "vllm"), deployment.package)
 
 
-def expected(checked: CheckedTable, release: Release, name: MoeName) -> Expected:
+def expected(checked: CheckedTable, release: Release, name: MoeName) -> ExpectedLayer:
     """All of it comes from the model. With none, it comes from a model that is as the file's name has it."""
     hardware = checked.hardware
     model = checked.model if checked.model and checked.model.moe else _model_of(name, release.engine)
@@ -41,7 +41,9 @@ def expected(checked: CheckedTable, release: Release, name: MoeName) -> Expected
             values = Point(
                 {key: value for key, value in values.items() if key != "topk"}, N=_width(name, release.engine)
             )
-        layers.append(Expected(model, values, launch.name_for(release.engine, values, device)._replace(down=name.down)))
+        layers.append(
+            ExpectedLayer(model, values, launch.name_for(release.engine, values, device)._replace(down=name.down))
+        )
     return next((layer for layer in layers if (layer.name.E, layer.name.N) == (name.E, name.N)), layers[0])
 
 

@@ -6,7 +6,7 @@ from kexp.engines.moe.release import Release, Sign
 from kexp.models.model import Model
 
 
-class Rule(NamedTuple):
+class FusionRule(NamedTuple):
     module: str
     """The model's module in SGLang. A release fuses if that has `sign`."""
     experts: int | None = None
@@ -19,18 +19,18 @@ class Rule(NamedTuple):
 
 
 _ANY = ("nvidia", "amd")
-_DEEPSEEK = Rule("deepseek_v2", 256, ("amd",))
+_DEEPSEEK = FusionRule("deepseek_v2", 256, ("amd",))
 RULES = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "dots_vlm"), _DEEPSEEK),
-    **dict.fromkeys(("dots3_note", "dots3_note_text"), Rule("dots3_common/modeling", 256)),
-    "glm4_moe": Rule("glm4_moe", with_ep=("amd",)),
-    "glm4_moe_lite": Rule("glm4_moe_lite"),
-    **dict.fromkeys(("glm4v_moe", "glm4v_moe_text"), Rule("glm4v_moe")),
-    **dict.fromkeys(("glm5_next", "glm5_next_text"), Rule("glm5_next")),
-    **dict.fromkeys(("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"), Rule("minimax_m3")),
-    "minicpm5_moe": Rule("minicpm5", with_ep=("amd",)),
-    "bailing_hybrid": Rule("bailing_moe_v3", with_ep=_ANY, architecture="BailingMoeV3ForCausalLM"),
-    "qwen3_next": Rule("qwen3_next", with_ep=_ANY, sign="cuda_shared_expert_fusion=True|fuses_on_cuda=True"),
+    **dict.fromkeys(("dots3_note", "dots3_note_text"), FusionRule("dots3_common/modeling", 256)),
+    "glm4_moe": FusionRule("glm4_moe", with_ep=("amd",)),
+    "glm4_moe_lite": FusionRule("glm4_moe_lite"),
+    **dict.fromkeys(("glm4v_moe", "glm4v_moe_text"), FusionRule("glm4v_moe")),
+    **dict.fromkeys(("glm5_next", "glm5_next_text"), FusionRule("glm5_next")),
+    **dict.fromkeys(("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"), FusionRule("minimax_m3")),
+    "minicpm5_moe": FusionRule("minicpm5", with_ep=("amd",)),
+    "bailing_hybrid": FusionRule("bailing_moe_v3", with_ep=_ANY, architecture="BailingMoeV3ForCausalLM"),
+    "qwen3_next": FusionRule("qwen3_next", with_ep=_ANY, sign="cuda_shared_expert_fusion=True|fuses_on_cuda=True"),
 }
 # DeepSeek's checkpoints in compressed-tensors INT4 keep the shared expert in 16 bits, and later releases notice.
 _APART_IN_INT4 = Sign("srt/models/deepseek_v2.py", "is_wint4afp8_or_wint4a16_config")

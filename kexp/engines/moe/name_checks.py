@@ -6,14 +6,14 @@ from pathlib import Path
 from kexp.engines import sglang
 from kexp.engines.findings import CheckedTable, Finding, Level
 from kexp.engines.moe.backends import has_table
-from kexp.engines.moe.expected import Expected
+from kexp.engines.moe.expected import ExpectedLayer
 from kexp.engines.moe.file import SCHEMES, MoeName, device_word
 from kexp.engines.moe.release import Release
 from kexp.engines.moe.shapes import objection
 from kexp.engines.registry import engine_module
 
 
-def check_name(checked: CheckedTable, release: Release, name: MoeName, layer: Expected) -> Iterator[Finding]:
+def check_name(checked: CheckedTable, release: Release, name: MoeName, layer: ExpectedLayer) -> Iterator[Finding]:
     engine, asked = release.engine, layer.name
     problems = [*differences(name, asked, engine), *_spelling(checked.path, name, engine)]
     if not has_table(layer.model):

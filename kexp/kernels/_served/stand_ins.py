@@ -69,6 +69,7 @@ VLLM = {
         is_device_capability_family=lambda wanted: nvidia_capability() // 10 == wanted // 10,
         num_compute_units=_sms,
     ),
+    "on_gfx1250": lambda: False,
     "get_max_shared_memory_bytes": _shared_bytes,
     "set_triton_allocator": allow_descriptors,
     "async_tensor_h2d": lambda data, dtype, device, **_: torch.tensor(data, dtype=dtype, device=device),

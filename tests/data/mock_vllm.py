@@ -1,0 +1,25 @@
+"""A `vllm` command that logs which tables it finds, and serves with the paced server.
+
+It is twice as fast with a table that it reads. MOCK_VLLM may be `deaf`, which reads none, or `slow_triton`.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+words, mode = sys.argv[1:], os.environ.get("MOCK_VLLM")
+is_forced = "--moe-backend" in words
+folder = os.environ.get("VLLM_TUNED_CONFIG_FOLDER")
+files = (
+    [path for path in Path(folder).glob("*.json") if is_forced or "--enable-lora" in words or path.name[:2] != "E="]
+    if folder
+    else []
+)
+for path in [] if mode == "deaf" else files:
+    print(f"INFO Using configuration from {path} for a layer.", flush=True)
+with Path("started.jsonl").open("a") as started:
+    print(json.dumps(words), file=started)
+gap_ms = 20 if mode == "slow_triton" and is_forced else 5 if files and mode != "deaf" else 10
+server = Path(__file__).with_name("paced_server.py")
+os.execv(sys.executable, [sys.executable, server, words[words.index("--port") + 1], "5", str(gap_ms)])
