@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from kexp.capture.environment import is_capturing
 from kexp.core.errors import InputError
 from kexp.engines.loader import load_for_this_machine
+from kexp.tables.compiled import install
 from kexp.tables.pinning import Pin
 from kexp.tables.steering import Steering
 from kexp.tables.table import Table
@@ -72,6 +74,17 @@ def pin(
     if not isinstance(table, Table):
         table = load_table(table, strict=strict)
     table.strict |= strict
-    steering = Steering(kernel)
-    steering.choose = Pin(steering, table, case)
+    install(Pin(Steering(kernel), table, case))
     return kernel
+
+
+def pin_all(folder: str | os.PathLike[str], *, strict: bool = False, list_missed: bool = False) -> None:
+    """Pin every kernel that has a table in the folder, now or when it is imported later.
+
+    Any other autotuned kernel takes its first config, with a warning, so nothing autotunes. With `strict`, what would
+    warn raises. With `list_missed`, the keys that had no entry of their own are printed when the process exits.
+    """
+    from kexp.capture.pinned_folder import PinnedFolder, Report
+
+    if not is_capturing():
+        PinnedFolder(Path(folder).expanduser(), strict, Report.printed_at_exit() if list_missed else None).pin()

@@ -1,5 +1,6 @@
 """What the tests share: the real command line, and readers of what it writes."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -61,6 +62,13 @@ def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {**inherited, "PYTHONPATH": path, **extra}
+
+
+def load(path):
+    """A fresh copy of the module in a file."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def kexp(*words, expect=0, **env):

@@ -18,6 +18,8 @@ from kexp.core.version import __version__
 COMMANDS = {
     "tune": "tune every table that a model's server reads, and prove the gain",
     "run": "tune or benchmark kernels and servers",
+    "capture": "record the Triton launches of a program, as experiments to run",
+    "pin": "run a program with each Triton kernel pinned to its table",
     "export": "write runs' tables as the files that an engine loads",
     "lookup": "print a table's config for a case",
     "ui": "show runs in MLflow's UI",
@@ -56,6 +58,17 @@ def command_parser(name: str, *examples: str) -> argparse.ArgumentParser:
         epilog="\n  ".join(["examples:", *examples]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+
+
+def split_program(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """A wrapper's own options, and the program that follows `--`."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    options, others = parser.parse_known_args(argv[:end])
+    if not argv[end + 1 :]:
+        parser.error("give the program to run after --, as in: -- python train.py")
+    if others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return options, argv[end + 1 :]
 
 
 def add_sharding(parser: argparse.ArgumentParser) -> None:

@@ -59,9 +59,11 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
 
 def _input_files(root: Fields, experiment: Experiment, tables: GivenTables) -> dict[str, Path]:
     kernel, strategy = experiment.kernel, experiment.search.source
+    # A capture's launches are of no use without its tensors, which are the user's data and stay where they are.
+    copied = kernel.file_hashes if kernel and not kernel.is_capture else ()
     files = {
         **{key: table.name for key, table in zip(TABLE_KEYS, tables, strict=True) if table},
-        **({f"kernel.{name}": kernel.settings[name] for name in kernel.file_hashes} if kernel else {}),
+        **({f"kernel.{name}": kernel.settings[name] for name in copied} if kernel else {}),
         "replay": root.text("replay"),
         "workload.file": experiment.serving and experiment.serving.workload.file,
         "deployment.manifest": root.section("deployment").text("manifest"),

@@ -27,6 +27,7 @@ class Outline:
     family: str | None = None
     settings: str | None = None
     """A module that imports no torch, and whose `checked_settings` validates the kernel's settings."""
+    capture: bool = False
 
 
 def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
@@ -34,7 +35,7 @@ def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
     if (path := _path_of(source)) is None:
         return Outline()
     tree = _parse(path)
-    declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings"))
+    declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings", "capture"))
     strict = declared.flag("strict")
     # An installed module may build its functions in any way, so its names are checked only if it asks for that.
     found = _functions_in(tree, {*FUNCTIONS, *filter(None, named)}) if strict or is_file(source) else {}
@@ -44,6 +45,7 @@ def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
         strict,
         declared.choice("family", tuple(families("tuning"))) if declared.get("family") else None,
         declared.text("settings"),
+        declared.flag("capture"),
     )
 
 

@@ -67,6 +67,8 @@ class Kernel:
     """What kexp worked out for it. Its functions may ask for these, as for settings, but no report shows them."""
     file_hashes: Point = field(default_factory=Point)
     """The hash of each file that a setting names."""
+    is_capture: bool = False
+    """Whether its file replays a program's launches, and so serves any target."""
 
 
 @dataclass(frozen=True)

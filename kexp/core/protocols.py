@@ -46,6 +46,8 @@ class Description:
     """The configs that it brings with it: a recording's, or an autotuner's."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The user's kernel files by relative name, the kernel's own first."""
+    labels: Mapping[str, object] = field(default_factory=dict)
+    """What goes into the provenance, and is no part of a run's identity."""
 
 
 class Bench(Protocol):

@@ -96,12 +96,20 @@ def pick_table(
         held = "".join(f"\n  {table.name}: {format_pairs(shape_of(table))}" for table in tables[:20])
         raise InputError(f"{folder} holds no table for {format_pairs(shape)}. It holds:{held}")
     fitting = [table for table in fitting if table.family in FIRST_FAMILIES] or fitting
-    fitting = [table for table in fitting if is_for_device(table, device)] or fitting
-    fitting = [table for table in fitting if table.provenance.get("triton") == triton] or fitting
-    if len(fitting) > 1:
+    if len(fitting := _closest(fitting, device, triton)) > 1:
         held = "".join(f"\n  {table.name}: {format_pairs(shape_of(table))}" for table in fitting[:20])
         raise InputError(f"{len(fitting)} tables could serve {device or 'this machine'}. Name a shape or a file:{held}")
     return fitting[0]
+
+
+def this_machines(tables: list[Table]) -> list[Table]:
+    """Of one kernel's tables, those that suit this GPU and Triton version best."""
+    return tables if len(tables) == 1 else _closest(tables, _device_name(ask_driver=True), _triton_version())
+
+
+def _closest(tables: list[Table], device: str | None, triton: str | None) -> list[Table]:
+    tables = [table for table in tables if is_for_device(table, device)] or tables
+    return [table for table in tables if table.provenance.get("triton") == triton] or tables
 
 
 def has_shape(table: Table, shape: Mapping[str, Any]) -> bool:

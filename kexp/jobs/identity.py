@@ -53,7 +53,14 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
             *([method.compare, method.stress] if method.compare or method.stress else []),
         ],
     }
-    labels = {"kernel": kernel and kernel.name, "model": experiment.model, "sharding": experiment.sharding}
+    labels: dict[str, object] = {
+        "kernel": kernel and kernel.name,
+        "model": experiment.model,
+        "sharding": experiment.sharding,
+    }
+    labels |= bench.description.labels
+    if kernel and kernel.is_capture:
+        labels["configs"] = space.size if plan.problem.only is None else len(plan.problem.only)
     return Manifest(
         id=uuid.uuid4().hex,
         created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kexp.core import layout
 from kexp.core.files import write_json, write_text
+from kexp.results.captured import is_capture, summarise_capture
 from kexp.results.run import Run
 from kexp.results.sheets import results_csv
 from kexp.results.suite import Suite, suite_csv, summarise_suite
@@ -34,9 +35,13 @@ def write_suite(suite: Suite) -> str:
     """Returns the summary."""
     runs = suite.runs()
     write_text(suite.folder / layout.RESULTS, suite_csv(runs))
-    write_text(suite.folder / layout.SUMMARY, summary := summarise_suite(suite, runs))
+    write_text(suite.folder / layout.SUMMARY, summary := suite_summary(suite, runs))
     suite.write()
     return summary
+
+
+def suite_summary(suite: Suite, runs: Sequence[Run]) -> str:
+    return summarise_capture(suite, runs) if is_capture(runs) else summarise_suite(suite, runs)
 
 
 def _write_choices(run: Run) -> None:

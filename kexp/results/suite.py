@@ -84,16 +84,20 @@ def suite_table(runs: Sequence[Run]) -> str:
 
 
 def summarise_suite(suite: Suite, runs: Sequence[Run]) -> str:
+    findings = []
+    if speedups := [row["speedup"] for row in records(runs) if row.get("speedup")]:
+        mean, worst = geometric_mean(speedups), min(speedups)
+        findings.append(f"- Over the baseline: {mean:.3g}x (geometric mean); at worst {worst:.3g}x.")
+    return suite_page(suite, runs, suite_table(runs), findings)
+
+
+def suite_page(suite: Suite, runs: Sequence[Run], table: str, findings: Sequence[str]) -> str:
+    """The table, between where it was timed and what went wrong."""
     devices = dict.fromkeys(f"- **{run.label}.**" if run.label else f"- {run.provenance['device']}" for run in runs)
-    rows = records(runs)
-    notes = [f"- {escape(row['source'])}: {escape(row['error'])}" for row in rows if "error" in row]
+    notes = [*findings, *(f"- {escape(r['source'])}: {escape(r['error'])}" for r in records(runs) if "error" in r)]
     notes += [f"- {escape(name)}: {escape(reason)}" for name, reason in suite.jobs.items() if reason]
     notes += [f"- {escape(run.name)}: **{what}.**" for run in runs for what in run.manifest.disturbances]
-    if speedups := [row["speedup"] for row in rows if row.get("speedup")]:
-        notes.insert(
-            0, f"- Over the baseline: {geometric_mean(speedups):.3g}x (geometric mean); at worst {min(speedups):.3g}x."
-        )
-    blocks = [f"# {escape(suite.folder.resolve().name)}", "\n".join(devices), suite_table(runs), "\n".join(notes)]
+    blocks = [f"# {escape(suite.folder.resolve().name)}", "\n".join(devices), table, "\n".join(notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

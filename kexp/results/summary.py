@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from kexp.core.manifest import Ending, Row
 from kexp.core.point import format_pairs, without_none
 from kexp.core.trial import Phase, Status, Timer
+from kexp.results.captured import doubts
 from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
 from kexp.results.serving_findings import serving_findings
@@ -125,6 +126,7 @@ def _findings(run: Run) -> Iterator[str]:
     if refused := sum(_is_wrong(run, row) for row in run.manifest.rows):
         advice = "If you trust it, the tolerance or reference() may be at fault: see check.rtol and check.compare."
         yield f"- **The incumbent itself fails the check** on {refused} of {len(run.manifest.rows)} cases. {advice}"
+    yield from doubts(run)
     if run.manifest.timer is Timer.SERVING:
         yield from serving_findings(run)
     elif lead := max(map(_unconfirmed_lead, run.results), default=0.0):

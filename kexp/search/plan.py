@@ -28,6 +28,7 @@ class Plan:
         if (own := bench.description.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
             space = replace(own, constraints=space.constraints, hints=space.hints, default=space.default)
             only = _limits(facts)
+            space = replace(space, points=tuple(dict.fromkeys([*(own.points or ()), *only])))  # a pruner may make more
         self.problem = Problem(space, experiment.cases, experiment.context, only)
         self.problem.validate()
         self.default = None if space.default is None else space.complete(space.default, "space.default")

@@ -1,6 +1,7 @@
 """A lookup table: from a case to the best config that is valid for it."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
-from kexp.core.point import Case, Config, Point, flatten, format_pairs, is_number, own_spelling, point, typed
+from kexp.core.point import Case, Config, Point, distinct, flatten, format_pairs, is_number, own_spelling, point, typed
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
 
@@ -74,6 +75,10 @@ class Table:
 
     def lookup(self, /, **case: Any) -> Match:
         """The entry nearest to this case, axis by axis, that breaks no constraint for it; else the default."""
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            from kexp.tables.traced import TracedMatch
+
+            return TracedMatch(self, case)  # type: ignore[return-value]
         try:
             return self._cached(**case)
         except TypeError:  # a list, which cannot be a key of the cache
@@ -111,6 +116,10 @@ class Table:
             "default", f"{self.name} has no entry that suits {format_pairs(asked)}, which leaves only the default"
         )
         return Match(asked, self.default, "default")
+
+    def key_for(self, axis: str, value: Any, among: Sequence[Entry]) -> list[Any]:
+        """The key of these entries that the axis's rule gives the value. The list is empty if there is none."""
+        return _keys_in_order(list(distinct(entry.case[axis] for entry in among)), self.axes[axis], value)[:1]
 
     def complain(self, topic: str, message: str) -> None:
         """Warn once a topic, or raise in strict mode."""

@@ -1,6 +1,5 @@
 """Kernels that kexp steers from outside: tuned without an edit, then pinned."""
 
-import importlib.util
 import json
 import runpy
 import shutil
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DATA, ON_CPU, ROOT, table, trials, write_yaml
+from helpers import DATA, ON_CPU, ROOT, load, table, trials, write_yaml
 
 import kexp
 from kexp.core.point import Point
@@ -16,12 +15,6 @@ from kexp.tables.table import Entry, Rule, Table
 
 TUTORIAL = ROOT / "experiments" / "tutorial"
 AS_LAUNCHED = {"num_warps": 4, "num_ctas": 1, "num_stages": 3}
-
-
-def load(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 @pytest.fixture

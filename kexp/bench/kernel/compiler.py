@@ -89,7 +89,7 @@ class Compiler:
     def __init__(self, kernel: Kernel, reporter: Reporter) -> None:
         os.nice(NICENESS)
         self._reporter = reporter
-        KernelFile(kernel)
+        KernelFile(kernel).find(kernel.target)
 
     def wake(self) -> None:
         """Calling anything starts the process."""

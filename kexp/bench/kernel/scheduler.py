@@ -114,9 +114,10 @@ class Scheduler:
         self._worker.kill()
 
     async def _can_serve(self, kernel: Kernel, compilers: int) -> bool:
-        """Steering a target changes another package for good, so such a job never shares its processes."""
+        """A kernel file's hash covers the module of its target, so only a capture's file can serve another."""
         is_alike = (kernel.source, compilers) == (self._kernel.source, self._compilers)
-        if not is_alike or kernel.target or self._kernel.target or not self._worker.pid:
+        has_target = (kernel.target or self._kernel.target) and not kernel.is_capture
+        if not is_alike or has_target or not self._worker.pid:
             return False
         try:
             return bool(await self._worker.call("is_loaded_for", kernel))

@@ -17,6 +17,7 @@ from typing import Any
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Kernel
 from kexp.core.plugins import is_file, load_source
+from kexp.tables.steering import layers_of
 
 REQUIRED = ("inputs", "reference", "run")
 INNER_IMPORT = re.compile(r"^[ \t]+(?:from|import)[ \t]+([A-Za-z_][\w.]*)", re.MULTILINE)
@@ -31,7 +32,8 @@ class KernelFile:
         for name in REQUIRED:
             if not self.has(name):
                 raise InputError(f"{kernel.source} must define inputs, reference and run; it lacks {name}")
-        self.target = None if kernel.target is None else self._find(kernel.target)
+        if not kernel.is_capture:  # there it is `load` that makes the target importable
+            self.find(kernel.target)
         self._import_inner_modules()
         self._loaded_with = self._settings_for_load(kernel)
         self.facts: Mapping[str, str] = (self.has("load") and self.module.load(**self._loaded_with)) or {}
@@ -89,16 +91,18 @@ class KernelFile:
     def _settings_for_load(self, kernel: Kernel) -> dict[str, Any]:
         return self.bind("load", (), kernel.settings, {}).keywords if self.has("load") else {}
 
-    def _find(self, target: str) -> Any:
+    def find(self, target: str | None) -> Any:
+        if target is None:
+            return None
         module_name, _, name = target.rpartition(":")
         try:
             module = importlib.import_module(module_name) if module_name else self.module
         except ModuleNotFoundError as error:
             raise InputError(f"kernel.target is {target}, but {error}") from None
-        kernels = [name for name, value in vars(module).items() if hasattr(value, "fn") and hasattr(value, "run")]
         if "." in name:
             raise InputError(f"kernel.target must be module:name, with a colon before the name; got {target}")
-        if name not in kernels:
+        if not layers_of(getattr(module, name, None)):
+            kernels = [name for name, value in vars(module).items() if layers_of(value)]
             raise InputError(
                 f"kernel.target: {module.__name__} has no Triton kernel '{name}'. {suggest(name, kernels)}"
             )

@@ -27,7 +27,7 @@ from kexp.bench.kernel.winner import WinnerCheck
 from kexp.bench.kernel.workloads import InputCache
 from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Kernel
-from kexp.core.point import Case, Config, flatten, format_pairs, nest, point
+from kexp.core.point import Case, Config, Point, flatten, format_pairs, nest, point
 from kexp.core.processes import write_output_to
 from kexp.core.protocols import CaseFacts, Description
 from kexp.core.trial import Phase, Status, Trial
@@ -41,8 +41,6 @@ class Worker:
         self._reporter, self._interpreted = reporter, experiment.hardware.is_interpreter
         _report_compiles(reporter)
         self._source = KernelFile(experiment.kernel)
-        name = experiment.kernel.target
-        self._target = None if name is None else Target(self._source.target, name, self._interpreted)
         self.begin(experiment)
 
     def begin(self, experiment: Experiment, log: Path | None = None) -> None:
@@ -54,9 +52,13 @@ class Worker:
             if name and not self._source.has(name):
                 raise InputError(f"check.{key}: the kernel file has no function named {name}")
         device, setting_up = "cpu" if self._interpreted else "cuda", partial(self._reporter.during, Stage.SETUP)
-        self._inputs = InputCache(experiment, self._source, device, setting_up)
+        assert experiment.kernel is not None
+        self._kernel, name = experiment.kernel, experiment.kernel.target
+        self._target = Target(self._source.find(name), name, self._interpreted) if name else None
         if self._target:
             self._target.check_knobs(experiment.space.knobs)
+        offered = {"steering": self._target.steering} if self._target and self._kernel.is_capture else {}
+        self._inputs = InputCache(experiment, self._source, device, setting_up, **offered)
         self._leaders: dict[Case, sampling.Reading] = {}
         vars(self).pop("_timer", None)
         gc.collect()  # a case's inputs refer to themselves, and hold the last job's tensors
@@ -67,12 +69,19 @@ class Worker:
 
     def describe(self) -> Description:
         versions = {"torch": str(torch.__version__), "triton": triton.__version__, "kernel_hash": self._source.digest()}
-        own_space = self._target.own_space() if self._target else None
-        return Description({**self._source.facts, **versions}, own_space, self._source.user_files())
+        own_space, labels = None, {}
+        if self._target:
+            own_space, labels = self._target.own_space(), self._target.labels(self._kernel)
+        if self._kernel.is_capture:
+            versions["kernel_hash"] = labels["target_hash"]
+            labels |= self._bind("labels", (), Point())()
+        return Description({**self._source.facts, **versions}, own_space, self._source.user_files(), labels)
 
     def survey(self, case: Case) -> CaseFacts:
         draws = self._inputs.get(case).draws
         facts = self._survey_target(self._target, case, draws[0]) if self._target else CaseFacts()
+        if self._kernel.is_capture and not self._autotunes:
+            facts = self._bind("survey", (*draws[0].arguments, facts, bool(self._experiment.space.knobs)), case)()
         if self._source.has("default") and not self._autotunes:
             facts = replace(facts, default=flatten(point(self._bind("default", (), case)())))
         if self._source.has("cost"):

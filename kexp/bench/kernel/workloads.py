@@ -68,11 +68,12 @@ class InputCache:
         source: KernelFile,
         device: str,
         setting_up: Callable[[], AbstractContextManager[None]],
+        **offered: object,
     ) -> None:
         assert experiment.kernel is not None
         self._experiment, self._source, self._draws = experiment, source, experiment.kernel.draws
         self._setting_up = setting_up
-        self.offered = {**experiment.values, **experiment.kernel.given, "device": device}
+        self.offered = {**experiment.values, **experiment.kernel.given, "device": device, **offered}
         self._built: dict[Case, CaseInputs] = {}
         self._snapshots: WeakValueDictionary[int, Snapshot] = WeakValueDictionary()
 

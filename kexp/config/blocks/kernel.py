@@ -42,6 +42,8 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
         key: Path(str(value)).expanduser() for key, value in settings.items() if key.endswith(FILE_SUFFIX) and value
     }
     settings |= {key: str(path.absolute()) for key, path in files.items()}
+    if outline.capture:
+        fields.require("target", "launches_file")
     engine = fields.choice("engine", ENGINES) if outline.family and fields.get("engine") else None
     if settings.get("package") and engine:
         settings["package"] = str(Path(str(settings["package"])).expanduser().absolute())
@@ -55,6 +57,7 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
         family=outline.family if engine else None,
         wants_follow_up=bool(engine and follow_up and fields.flag(follow_up)),
         file_hashes=Point({key: _file_hash(path, fields.name(key)) for key, path in files.items()}),
+        is_capture=outline.capture,
     )
 
 

@@ -1,0 +1,30 @@
+"""Python runs this at the start of each process under `kexp capture` and `kexp pin`.
+
+That may be any Python, so the syntax is old, and kexp is loaded from where it lies.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120
+
+
+def _load(name: str, path: list) -> None:  # type: ignore[type-arg]
+    spec = importlib.machinery.PathFinder.find_spec(name, path)
+    if spec and spec.loader:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def _on_triton(triton: object) -> None:
+    from kexp.capture.environment import obey
+
+    obey(triton)
+
+
+if sys.version_info >= (3, 11):  # noqa: UP036
+    _load("kexp", [os.path.normpath(HERE + "/../../..")])
+    importlib.import_module("kexp.core.imports").after_import("triton", _on_triton)
+_load("sitecustomize", [entry for entry in sys.path if entry != HERE])  # the one that this file stands in front of

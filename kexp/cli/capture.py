@@ -1,0 +1,33 @@
+"""`kexp capture`"""
+
+import shlex
+from pathlib import Path
+
+from kexp.capture.store import Limits, Store
+from kexp.capture.suite import capture
+from kexp.capture.wrapper import end_like
+from kexp.cli.main import command_parser, split_program
+from kexp.core import events
+
+
+def main(argv: list[str]) -> int:
+    parser, usual = command_parser("capture", "kexp capture --to captured/ -- python train.py --steps 2"), Limits()
+    parser.usage = "kexp capture --to DIR [options] -- PROGRAM ..."
+    parser.add_argument("--to", required=True, type=Path, metavar="DIR", help="a new folder, or a capture to add to")
+    limits = parser.add_argument_group("limits, past which launches are listed and left out")
+    limits.add_argument("--max-gib", type=float, default=usual.gib, metavar="N", help="of tensors (%(default)g)")
+    limits.add_argument("--max-keys", type=int, default=usual.keys, metavar="N", help="of one kernel (%(default)s)")
+    limits.add_argument(
+        "--max-launches", type=int, default=usual.launches, metavar="N", help="seen in one process (%(default)s)"
+    )
+    options, program = split_program(parser, argv)
+    chosen = Limits(options.max_gib, options.max_keys, options.max_launches)
+    if not all(limit > 0 for limit in chosen):
+        parser.error("each limit must be above 0")
+    store = Store(options.to.expanduser(), chosen)
+    status, summary = capture(program, store)
+    # Standard output is the program's.
+    events.status(f"\n{summary}")
+    if any(store.folder.glob("*.yaml")):
+        events.status(f"To tune them: kexp run {shlex.quote(str(store.folder))} out=tuned")
+    return end_like(status)

@@ -1,0 +1,1 @@
+"""What `kexp capture` saves of a launch, and how it becomes a launch again."""

@@ -1,0 +1,113 @@
+"""A launch's arguments as JSON and blocks of memory, and back. Nothing is pickled, so reading a capture runs no code.
+
+A tensor is a view of a numbered block, which is all the memory behind it. That keeps strides, alignment and aliasing.
+"""
+
+import dataclasses
+import importlib
+import math
+from collections import namedtuple
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.runtime.jit import TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kexp.core.launches import NotReplayableError
+from kexp.tables.kernel_names import KernelName, name_of
+from kexp.tables.steering import layers_of
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.blocks: dict[str, Tensor] = {}
+        """Each block's bytes, still where the program has them."""
+        self.functions: list[KernelName] = []
+        self._numbers: dict[tuple[torch.device, int], str] = {}
+
+    def encode(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return value
+        if isinstance(value, float):
+            return {"float": repr(float(value))}
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, tuple | list):
+            return {"tuple": list(map(self.encode, value)), "fields": getattr(value, "_fields", None)}
+        if type(value) is TensorDescriptor:
+            return {"descriptor": {f.name: self.encode(getattr(value, f.name)) for f in dataclasses.fields(value)}}
+        if isinstance(value, TensorWrapper):
+            return {"reinterpreted": self.encode(value.base), "as": self.encode(value.dtype)}
+        if isinstance(value, tl.constexpr):
+            return {"constexpr": self.encode(value.value)}
+        if type(value) is tl.dtype:
+            return {"triton_dtype": value.name}
+        if isinstance(value, torch.dtype):
+            return {"torch_dtype": _dtype_name(value)}
+        if layers_of(value) and (name := name_of(value)):
+            self.functions.append(name)
+            return {"function": target_of(name)}
+        raise NotReplayableError(f"kexp cannot save a {type(value).__module__}.{type(value).__qualname__}")
+
+    def _tensor(self, tensor: Tensor) -> dict[str, Any]:
+        storage = tensor.untyped_storage()
+        number = self._numbers.setdefault((tensor.device, storage.data_ptr()), str(len(self._numbers)))
+        if number not in self.blocks or storage.nbytes() > self.blocks[number].nbytes:
+            self.blocks[number] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        return {
+            "block": number,
+            "dtype": _dtype_name(tensor.dtype),
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+            "offset": tensor.storage_offset(),
+        }
+
+
+def decode(value: Any, blocks: Mapping[str, Tensor]) -> Any:
+    match value:
+        case {"float": text}:
+            return float(text)
+        case {"block": number, "dtype": dtype, "shape": shape, "strides": strides, "offset": offset}:
+            block = blocks[number]
+            view = torch.empty(0, dtype=getattr(torch, dtype), device=block.device)
+            return view.set_(block.untyped_storage(), offset, shape, strides)
+        case {"tuple": items, "fields": fields}:
+            items = [decode(item, blocks) for item in items]
+            return namedtuple("Captured", fields)(*items) if fields else tuple(items)
+        case {"descriptor": fields}:
+            given = {name: decode(item, blocks) for name, item in fields.items()}
+            return TensorDescriptor(**{k: list(v) if isinstance(v, tuple) else v for k, v in given.items()})
+        case {"reinterpreted": base, "as": dtype}:
+            return TensorWrapper(decode(base, blocks), decode(dtype, blocks))
+        case {"constexpr": inner}:
+            return tl.constexpr(decode(inner, blocks))
+        case {"triton_dtype": name}:
+            return tl.dtype(name)
+        case {"torch_dtype": name}:
+            return getattr(torch, name)
+        case {"function": target}:
+            module, _, name = target.rpartition(":")
+            return getattr(importlib.import_module(module), name)
+    return value
+
+
+def tensors_of(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, TensorDescriptor | TensorWrapper):
+        yield from tensors_of(value.base)
+    elif isinstance(value, dict | tuple | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_of(item)
+
+
+def target_of(name: KernelName) -> str:
+    """The name as `kernel.target` has it. A script is not imported, and goes by its file's name."""
+    return f"{name.script.name}:{name.attribute}" if name.script else str(name)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,83 @@
+"""Knowing a Triton kernel again in another process: by its name, and by a hash of its source."""
+
+import ast
+import hashlib
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from kexp.tables.steering import layers_of
+
+MAIN = ("__main__", "__mp_main__")
+
+
+class KernelName(NamedTuple):
+    module: ModuleType
+    attribute: str
+
+    @property
+    def script(self) -> Path | None:
+        """The module's file, if it was run as the program."""
+        return Path(str(vars(self.module).get("__file__"))).absolute() if self.module.__name__ in MAIN else None
+
+    def __str__(self) -> str:
+        """`package.module:kernel`. A script has the name that an import would give it."""
+        if not self.script:
+            return f"{self.module.__name__}:{self.attribute}"
+        return f"{self.module.__spec__.name if self.module.__spec__ else self.script.stem}:{self.attribute}"
+
+
+def name_of(kernel: Any) -> KernelName | None:
+    """The module attribute by which this kernel is launched. One that a function makes and keeps has none."""
+    layers = layers_of(kernel)
+    function = layers[-1].fn
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    home = [module for module in modules if module.__name__ == function.__module__]
+    for group in (home, sorted(modules, key=lambda module: (module.__name__ in MAIN, module.__name__))):
+        found = [
+            (value is not kernel, attribute != function.__name__, attribute, number)
+            for number, module in enumerate(group)
+            for attribute, value in list(vars(module).items())
+            if hasattr(type(value), "run") and hasattr(type(value), "__getitem__") and _launches(value, layers)
+        ]
+        if found:
+            *_, attribute, number = min(found)
+            return KernelName(group[number], attribute)
+    return None
+
+
+def _launches(value: Any, layers: list[Any]) -> bool:
+    """Whether the value is the kernel, or the kernel under decorators that choose no config."""
+    own = layers_of(value)
+    above = own[: len(own) - len(layers)]
+    return len(own) >= len(layers) and own[len(above)] is layers[0] and not any(hasattr(a, "configs") for a in above)
+
+
+def source_hash(kernel: Any) -> str:
+    """A hash of the kernel's code, with the Triton functions and constants that it names. Comments play no part."""
+    texts: dict[object, str] = {}
+    waiting = [layers_of(kernel)[-1].fn]
+    for function in waiting:
+        if function not in texts:
+            tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+            tree.decorator_list = []
+            named = list(_named_in(tree, function))
+            constants = [repr(value.value) for value in named if type(value).__name__ == "constexpr"]
+            texts[function] = "\n".join([ast.unparse(tree), *constants])
+            called = [layers[-1].fn for value in named if (layers := layers_of(value))]
+            waiting += [one for one in called if not one.__module__.startswith("triton.")]
+    return hashlib.sha256("\0".join(texts.values()).encode()).hexdigest()[:16]
+
+
+def _named_in(tree: ast.AST, function: Any) -> Iterator[Any]:
+    scope = {name: value for name, value in function.__globals__.items() if name not in function.__code__.co_varnames}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name(name), attribute) if isinstance(scope.get(name), ModuleType):
+                yield vars(scope[name]).get(attribute)
+            case ast.Name(name) if not isinstance(scope.get(name), ModuleType):
+                yield scope.get(name)

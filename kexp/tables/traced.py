@@ -1,0 +1,121 @@
+"""Looking a case up while torch.compile traces, where a size may be a symbol.
+
+A config is fixed in the compiled graph. So a symbol is compared with the bounds between the table's keys, which makes
+torch guard the graph on a range of sizes, and the lookup is made at a key of that range.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch.compiler import assume_constant_result
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from kexp.core.point import flatten, is_number
+from kexp.tables.table import Entry, Rule, Table
+
+Items = tuple[tuple[str, Any], ...]
+"""A mapping, in the form that Dynamo takes for a constant."""
+
+
+class TracedMatch:
+    """A `Match` that works out only what is read. `case` and `match` hold for fewer sizes than `config` does."""
+
+    def __init__(self, table: Table, asked: Mapping[str, Any]) -> None:
+        self._table, self._asked = table, asked
+        self.config = _nested(self._find(by_config=True)[1])
+
+    @property
+    def case(self) -> dict[str, Any]:
+        case, _, match = self._find(by_config=False)
+        return dict(self._asked if match == "default" else case)
+
+    @property
+    def match(self) -> str:
+        case, _, match = self._find(by_config=False)
+        for axis, key in case:
+            if match == "exact" and isinstance(key, int) and self._asked[axis] != key:
+                return "nearest"
+        return match
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.case, self.config, self.match))
+
+    def _find(self, by_config: bool) -> tuple[Items, Items, str]:
+        case = tuple(at_keys(self._table, self._asked, by_config).items())
+        return _found(self._table, case)  # type: ignore[no-any-return]
+
+
+def at_keys(
+    table: Table, case: Mapping[str, Any], by_config: bool = True, symbols: Any = (int, float)
+) -> dict[str, Any]:
+    """The case with a number for each symbol, which to Dynamo looks like an int or a float.
+
+    With `by_config`, neighbouring keys that have one config share a range.
+    """
+    known = {axis: value for axis, value in case.items() if not isinstance(value, symbols) or has_static_value(value)}
+    for axis in (*_axes(table), *case):
+        if axis in case and axis not in known:
+            known[axis] = _key_for(case[axis], _ranges(table, axis, tuple(known.items()), by_config))
+    return known
+
+
+def _key_for(value: Any, ranges: Sequence[tuple[int, int]]) -> Any:
+    if not ranges or isinstance(value, float):
+        return guard_scalar(value)
+    for largest, key in ranges[:-1]:
+        if value <= largest:
+            return key
+    return ranges[-1][1]
+
+
+@assume_constant_result
+def _axes(table: Table) -> tuple[str, ...]:
+    return tuple(table.axes)
+
+
+@assume_constant_result
+def _ranges(table: Table, axis: str, known: Items, by_config: bool) -> tuple[tuple[int, int], ...]:
+    """Each range's largest size, and its key. There are none where each size must be looked up for itself."""
+    rule = table.axes.get(axis, Rule.EXACT)
+    if rule is Rule.EXACT or any(axis in constraint.names for constraint in table.constraints):
+        return ()
+    entries = _reached(table, axis, dict(known))
+    if not entries or any(type(entry.case[axis]) is not int for entry in entries):
+        return ()
+    keys = sorted({entry.case[axis] for entry in entries})
+    rows = {
+        key: {(e.config, *(v for a, v in e.case.items() if a != axis)) for e in entries if e.case[axis] == key}
+        for key in keys
+    }
+    ranges = []
+    for low, high in pairwise(keys):
+        largest = low if rule is Rule.ROUND_UP else (low + high) // 2
+        if not by_config or table.failures or rows[low] != rows[high]:
+            ranges.append((largest - (table.key_for(axis, largest, entries) != [low]), low))
+    beyond = [(keys[-1] + 1, keys[-1] + 1)] if rule is Rule.ROUND_UP else []
+    return (*ranges, (keys[-1], keys[-1]), *beyond)
+
+
+def _reached(table: Table, axis: str, known: Mapping[str, Any]) -> list[Entry]:
+    """The entries among which this axis decides: those that match each label, and are nearest on the axes before."""
+    before, entries = list(table.axes)[: list(table.axes).index(axis)], table.entries
+    labels = [name for name in table.axes if name in known and not is_number(known[name])]
+    for name in (*labels, *(name for name in before if name in known)):
+        keys = table.key_for(name, known[name], entries)
+        entries = [entry for entry in entries if entry.case[name] in keys]
+    return entries
+
+
+@assume_constant_result
+def _found(table: Table, case: Items) -> tuple[Items, Items, str]:
+    match = table.find(dict(case))
+    return tuple(match.case.items()), tuple(flatten(match.config).items()), match.match
+
+
+def _nested(items: Items) -> dict[str, Any]:
+    """As `nest` does, but into plain dicts, which Dynamo can follow."""
+    own = {name: value for name, value in items if "." not in name}
+    for group in [name.split(".")[0] for name, _ in items if "." in name]:
+        own[group] = _nested(tuple((n[len(group) + 1 :], v) for n, v in items if n.startswith(group + ".")))
+    return own

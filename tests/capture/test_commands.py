@@ -1,0 +1,135 @@
+"""Capture, tune and pin, on programs that have no line for kexp."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import DATA, ON_CPU, kexp, table, trials
+from safetensors.torch import load_file
+
+INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def capture(*words, **options):
+    return kexp("capture", "--to", "captured", *words, **options, **INTERPRETED)
+
+
+def pin(*words, **options):
+    return kexp("pin", "tuned", *words, **options, **INTERPRETED)
+
+
+def launches(kernel):
+    return json.loads(Path("captured", kernel, "launches.json").read_text())["launches"]
+
+
+def statuses(kernel):
+    return {trial["config"]["BLOCK"]: trial["status"] for trial in trials(f"tuned/{kernel}")}
+
+
+def give_space(kernel, **knobs):
+    with Path(f"captured/{kernel}.yaml").open("a") as file:
+        yaml.safe_dump({"space": {"knobs": knobs}}, file)
+
+
+def test_a_training_program_with_two_ranks(cli):
+    shutil.copy(DATA / "training.py", "train.py")
+    done = capture("--", sys.executable, "train.py", 32)
+    assert list(map(json.loads, done.stdout.splitlines())) == [{"scaled_square": 2, "multiply_in_place": 2}] * 2
+    assert {path.stem for path in Path("captured").glob("*.yaml")} == {"scaled_square", "multiply_in_place", "descend"}
+    (forward,) = launches("scaled_square")
+    assert (forward["count"], forward["arguments"]["x"]["strides"]) == (6, [1, 2])
+    assert len(load_file("captured/scaled_square/0.safetensors")) == 2
+
+    give_space("descend", BLOCK=[2, 64])
+    summary = cli("run", "captured/", "out=tuned/", *ON_CPU).stdout
+    assert statuses("scaled_square") == statuses("multiply_in_place") == {2: "ok", 8: "ok", 32: "ok"}
+    assert statuses("descend") == {2: "ok", 64: "ok"}
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in summary.splitlines() if line.startswith("|")][
+        2:
+    ]
+    shares = [int(row[1].rstrip("%")) for row in rows]
+    assert shares == sorted(shares, reverse=True)
+    assert sorted(row[-1] for row in rows) == ["2 of 2", "3 of 3", "3 of 3"]
+    assert not list(Path("tuned").rglob("*.safetensors"))
+
+    winners = {
+        name: table(f"tuned/{name}")["entries"][0]["config"]["BLOCK"] for name in json.loads(done.stdout.split("\n")[0])
+    }
+    done = pin("--strict", "--list-missed", "--", sys.executable, "train.py", 48)
+    assert list(map(json.loads, done.stdout.splitlines())) == [winners] * 2
+    assert done.stderr.count("train:scaled_square: cols=48 dtypes=fp32,fp32") == 1
+
+    capture("--", sys.executable, "train.py", 48)
+    descend = yaml.safe_load(Path("captured/descend.yaml").read_text())
+    assert (descend["cases"], descend["space"]) == ({"launch": [0, 1]}, {"knobs": {"BLOCK": [2, 64]}})
+
+
+def test_launches_that_are_hard_to_replay(cli):
+    for name in ("odd_launches.py", "autotuners.py"):
+        shutil.copy(DATA / name, ".")
+    listed = capture("--max-keys", 2, "--", sys.executable, "odd_launches.py", 4).stderr
+    assert "addresses holds raw pointers" in listed
+    assert "unnamed, at n=1 dtypes=fp32: no module's file has the kernel by name" in listed
+    assert "at rows=16 dtypes=fp32,fp32: the kernel has more keys than --max-keys 2" in listed
+    assert len(launches("counting")) == 1, "a launch inside torch.compile"
+    assert len(load_file("captured/aliased/0.safetensors")) == 1
+
+    give_space("row_sum", BLOCK=[4, 16])
+    summary = cli("run", "captured", "out=tuned", *ON_CPU, "timing.rounds=2").stdout
+    assert statuses("one_block") == {16: "ok", 8: "wrong", 32: "ok"}
+    assert statuses("past_its_view") == {16: "ok", 8: "wrong"}
+    assert statuses("aliased") == {8: "ok", 16: "ok"}
+    assert statuses("times_one") == {8: "ok"}, "no other could be checked"
+    assert {trial["status"] for kernel in ("described", "shrinking") for trial in trials(f"tuned/{kernel}")} == {"ok"}
+    assert "outvoted: **Most other configs disagree with the captured one** at n=4 dtypes=fp32 (2 of 2)" in summary
+    assert summary.count("disagree") == 2, "the other is past_its_view"
+
+    # A block of 4 is right for the row that was captured, and would drop most of a longer one.
+    narrow = table("tuned/row_sum")
+    narrow["entries"][0]["config"] = {"BLOCK": 4}
+    Path("tuned/row_sum/table.json").write_text(json.dumps(narrow))
+    warnings = pin("--", sys.executable, "odd_launches.py", 4, 100).stderr
+    assert "using what its launcher passes" in warnings
+    assert "has no table for odd_launches:through_pointers, which takes its first config" in warnings
+
+
+def test_pin_all_reaches_kernels_from_before_and_after(cli):
+    shutil.copy(DATA / "autotuners.py", ".")
+    Path("program.py").write_text(
+        "import sys, torch, autotuners\n"
+        "if sys.argv[1] != 'plain':\n"
+        "    import kexp; kexp.pin_all('tuned', strict=True, list_missed=True)\n"
+        "import later\n"
+        "for module in (autotuners, later):\n"
+        "    module.launch('pruning', torch.ones(int(sys.argv[2]), 32))\n"
+        "    print(module.pruning.best_config.kwargs['ROWS'])\n"
+    )
+    shutil.copy("autotuners.py", "later.py")
+    assert "past --max-gib" in capture("--max-gib", 1e-6, "--", sys.executable, "program.py", "plain", 16).stderr
+    assert "Left out" not in capture("--", sys.executable, "program.py", "pinned", 16).stderr
+    cli("run", "captured", "out=tuned", *ON_CPU, "timing.rounds=2")
+    done = pin("--", sys.executable, "program.py", "pinned", 8)
+    assert done.stdout.split() == ["16", "16"]
+    assert "autotuners:pruning: rows=8" in done.stderr
+    assert "later:pruning: rows=8" in done.stderr
+
+    Path("captured/pruning/0.safetensors").write_bytes(b"version https://git-lfs")
+    assert "cannot read the tensors" in cli("run", "captured/pruning.yaml", *ON_CPU, expect=2).stderr
+    assert "from 0 to 0" in cli("run", "captured/pruning.yaml", "cases.launch=[3]", *ON_CPU, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["capture", "--to", ".", "--", "true"], "holds other files"),
+        (["capture", "--to", "new", "--", "no-such-program"], "cannot run no-such-program"),
+        (["pin", "nowhere", "--", "true"], "is not a folder"),
+        (["pin", ".", "--", "true"], "names a Triton kernel"),
+    ],
+)
+def test_bad_input(cli, words, message):
+    Path("mine.txt").touch()
+    assert message in cli(*words, expect=2).stderr

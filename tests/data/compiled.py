@@ -1,0 +1,137 @@
+"""Pinned kernels under torch.compile. Each writes down the block that it was given.
+
+On a GPU, Inductor compiles them. Elsewhere Dynamo and AOTAutograd do all that they would, and the graph's launches go
+to Triton's interpreter. The test runs this file with the interpreter off, since Dynamo takes only real kernels.
+"""
+
+import inspect
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.utils._triton
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
+
+import kexp
+from kexp.core.files import write_json
+from kexp.core.point import Point
+from kexp.tables import native
+from kexp.tables.table import Entry, Rule, Table
+
+DEVICE, BACKEND = ("cuda", "inductor") if torch.cuda.is_available() else ("cpu", "aot_eager")
+if DEVICE == "cpu":
+    import offline  # noqa: F401
+
+    torch.utils._triton.has_triton = lambda: True
+    triton.JITFunction.run = lambda self, *args, **kwargs: InterpretedFunction(self.fn).run(*args, **kwargs)
+import torch._dynamo.testing  # noqa: E402
+
+
+def double(x, out, used, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+    tl.store(used, BLOCK)
+    tl.store(used + 1, WHOLE)
+
+
+def autotuned(**options):
+    configs = [triton.Config({"BLOCK": block}, pre_hook=options.pop("hook", None)) for block in (16, 32, 64)]
+    return triton.autotune(configs, key=["n"], do_bench=lambda *_, **__: 1 / 0, **options)(triton.jit(double))
+
+
+def table(**provenance):
+    blocks = {100: 32, 200: 32, 1000: 64}
+    entries = [Entry(Point(n=n, dtypes="fp32,fp32,int32"), Point(BLOCK=b, num_warps=2)) for n, b in blocks.items()]
+    return Table("test", dict.fromkeys(entries[0].case, Rule.NEAREST), entries, provenance=provenance)
+
+
+def launcher(kernel, **given):
+    def run(x):
+        out, used, n = torch.empty_like(x), torch.zeros(2, dtype=torch.int32, device=x.device), len(x)
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, used, n, **given)
+        return out, used
+
+    return run
+
+
+def compiled(run, fullgraph=True):
+    """What each size's kernel was given, and the counter of graphs."""
+    torch.compiler.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend(BACKEND)
+    function = torch.compile(run, backend=counter, fullgraph=fullgraph, dynamic=True)
+
+    def given(n):
+        out, used = function(x := torch.randn(n, device=DEVICE))
+        torch.testing.assert_close(out, 2 * x)
+        return used.tolist()
+
+    return given, counter
+
+
+def check_ranges(kernel, **arguments):
+    given, counter = compiled(launcher(kexp.pin(kernel, table(), strict=True), WHOLE=False, **arguments))
+    assert [given(n)[0] for n in (50, 100, 151, 600, 601, 1000, 3000)] == [32, 32, 32, 32, 64, 64, 64]
+    assert counter.frame_count == 2, "one graph for each config, and none for each size"
+
+
+check_ranges(autotuned())
+check_ranges(triton.jit(double), BLOCK=16, num_warps=8)
+
+# Heuristics around a plain kernel see the table's config, and those around an autotuner still work.
+whole = triton.heuristics({"WHOLE": lambda named: named["BLOCK"] == 64})
+given, _ = compiled(launcher(kexp.pin(whole(triton.jit(double)), table()), BLOCK=16))
+assert [given(100), given(1000)] == [[32, 0], [64, 1]]
+given, _ = compiled(launcher(kexp.pin(triton.heuristics({"WHOLE": lambda _: True})(autotuned()), table())))
+assert given(1000) == [64, 1]
+
+# The kernel's own pruning holds, on symbols too.
+narrow = {
+    "early_config_prune": lambda configs, named, **_: [c for c in configs if 12 * c.kwargs["BLOCK"] <= named["n"]]
+}
+given, _ = compiled(launcher(kexp.pin(autotuned(prune_configs_by=narrow), table()), WHOLE=False))
+assert [given(700)[0], given(800)[0]] == [32, 64]
+
+# A launcher may look its own config up.
+unpinned, own_table = triton.jit(double), table()
+given, counter = compiled(lambda x: launcher(unpinned, WHOLE=False, **own_table.lookup(n=len(x)).config)(x))
+assert ([given(n)[0] for n in (50, 500, 700)], counter.frame_count) == ([32, 32, 64], 2)
+
+# A function that was compiled before the pin is compiled again.
+late = triton.jit(double)
+given, _ = compiled(launcher(late, BLOCK=16, WHOLE=False))
+assert given(1000)[0] == 16
+kexp.pin(late, table())
+assert given(1000)[0] == 64
+
+# torch.compile cannot take a pre_hook, so the launch is left to Python, where the pin holds.
+given, _ = compiled(launcher(kexp.pin(autotuned(hook=lambda _: None), table()), WHOLE=False), fullgraph=False)
+assert given(1000)[0] == 64
+
+# A custom operator's launches are traced by another part of torch.
+wrapped = kexp.pin(autotuned(), table())
+
+
+@torch.library.triton_op("kexp_test::double", mutates_args=())
+def operator(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return launcher(torch.library.wrap_triton(wrapped), WHOLE=False)(x)
+
+
+given, _ = compiled(operator)
+assert [given(100)[0], given(1000)[0]] == [32, 64]
+
+# A case that depends on a tensor's values cannot be worked out while tracing.
+by_value = {"case": lambda named: {"n": int(named["x"].isfinite().sum().numpy())}}
+with warnings.catch_warnings(record=True, action="always") as caught:
+    compiled(launcher(kexp.pin(triton.jit(double), table(), **by_value), BLOCK=16, WHOLE=False))[0](1000)
+assert any("torch.compile cannot use test" in str(warning.message) for warning in caught)
+with pytest.raises(Exception, match=r"torch\.compile cannot use test"):
+    compiled(launcher(kexp.pin(triton.jit(double), table(), strict=True, **by_value), BLOCK=16, WHOLE=False))[0](9)
+
+# A folder's table finds a kernel that has only ever been launched in a graph.
+named = autotuned()
+write_json(Path("tuned/named/table.json"), native.encode(table(pins=f"{Path(inspect.getfile(double)).stem}:named")))
+kexp.pin_all("tuned")
+assert compiled(launcher(named, WHOLE=False))[0](1000)[0] == 64
