@@ -63,7 +63,6 @@ def _defaults(steering: Steering) -> dict[str, Any]:
 
 
 def _with_heuristics(steering: Steering, meta: dict[str, Any]) -> dict[str, Any]:
-    for layer in steering.layers[steering.layers.index(steering.below) :]:
-        for name, heuristic in getattr(layer, "values", {}).items():
-            meta[name] = heuristic(meta)
+    for name, heuristic in steering.heuristics.items():
+        meta[name] = heuristic(meta)
     return meta

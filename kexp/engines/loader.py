@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -166,7 +167,9 @@ def _device_name(ask_driver: bool) -> str | None:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return str(torch.cuda.get_device_name())
-    if not ask_driver and not torch:
+    if (not ask_driver and not torch) or not find_spec(
+        "pynvml"
+    ):  # a pinned program's Python need not have kexp's needs
         return None
     from kexp.hardware.detect import visible_gpus
 

@@ -23,14 +23,15 @@ LAUNCHES = "torch._higher_order_ops.triton_kernel_wrap"
 def install(pin: Pin) -> None:
     """Give the pin every later launch of its kernel, eager or compiled."""
     pin.steering.take_over(pin.run)
+    pin.run.pin = pin  # type: ignore[attr-defined]
     follow_torch_compile()
+    after_import("torch._dynamo", lambda _: _keep_dynamo_out(pin))
     forget_compiled(pin.steering.layers)
 
 
 @cache
 def follow_torch_compile() -> None:
     after_import(LAUNCHES, _hook_launches)
-    after_import("torch._dynamo", _keep_dynamo_out)
 
 
 def forget_compiled(layers: Sequence[Any] | None = None) -> None:
@@ -49,16 +50,13 @@ class _Inside(threading.local):
 _inside = _Inside()
 
 
-def _keep_dynamo_out(dynamo: Any) -> None:
+def _keep_dynamo_out(pin: Pin) -> None:
     """Where it traces through heuristics, it goes on to the kernel. After a graph break, a pin runs as plain Python."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(Pin.run.__code__, never)
-    Pin.run._torchdynamo_inline = _unsteered  # type: ignore[attr-defined]
-
-
-def _unsteered(pin: Pin, /, *args: Any, **kwargs: Any) -> Any:
-    return type(pin.steering.layer).run(pin.steering.layer, *args, **kwargs)
+    frames.set_code_exec_strategy(pin.run.__code__, never)
+    layer = pin.steering.layer
+    pin.run._torchdynamo_inline = lambda *args, **kwargs: type(layer).run(layer, *args, **kwargs)  # type: ignore[attr-defined]
 
 
 def _hook_launches(launches: Any) -> None:
@@ -81,7 +79,7 @@ def _hook_launches(launches: Any) -> None:
 
 def _pin_of(kernel: Any) -> Pin | None:
     steering = steering_of(kernel)
-    pin = getattr(steering and steering.run, "__self__", None)
+    pin = getattr(steering and steering.run, "pin", None)
     return pin if isinstance(pin, Pin) and kernel is (pin.steering.autotuner or pin.steering.layers[-1]) else None
 
 
@@ -105,8 +103,7 @@ def _with_one_config(
         options = {name: value for name, value in config.items() if name in CONFIG_OPTIONS}
         own = triton.Config({name: value for name, value in config.items() if name not in options}, **options)
         below = _plain_copy(steering.layers)
-        decided = {name for layer in steering.layers[:-1] for name in layer.values}
-        traced = {name: value for name, value in traced.items() if name not in decided}
+        traced = {name: value for name, value in traced.items() if name not in steering.heuristics}
     kernel = triton.autotune([own], key=[])(below)
     ignore(kernel)
     rest = {name: value for name, value in traced.items() if name not in config and name not in own.kwargs}

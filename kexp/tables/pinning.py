@@ -1,40 +1,17 @@
 """Pinning a Triton kernel to a table, so that it never tunes at start-up."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import repeat
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from kexp.core.errors import InputError, NoConfigError
 from kexp.core.point import Case, Config, Point, format_pairs, point
+from kexp.tables.fast_launch import ABSENT, Layout, binder
 from kexp.tables.kernel_names import source_hash
-from kexp.tables.steering import DTYPES, Arguments, Steering, dtype_of, dtypes_of, is_unfit, key_value
+from kexp.tables.steering import CONFIG_OPTIONS, DTYPES, Arguments, Steering, dtype_of, dtypes_of, is_unfit, key_value
 from kexp.tables.table import CACHE_SIZE, Table
 
 CaseReader = Callable[[Arguments], Mapping[str, Any]]
 AS_LAUNCHED = Point()
-
-
-class _Choice(NamedTuple):
-    config: Config
-    unfit: frozenset[Config]
-    """The configs before it, which Triton could not build for this key."""
-    positional: list[tuple[int, Any]]
-    keywords: dict[str, Any] | None
-    """None where the config has a `pre_hook`, which needs the arguments by name."""
-    own: Any
-
-
-class _CallShape:
-    """Where one way of calling the kernel puts what decides a config. Knowing that keeps a launch cheap."""
-
-    def __init__(self, names: Sequence[str], values: Sequence[Any], keyed: Collection[str], fixed: Collection[str]):
-        places = [n for n, name in enumerate(names) if name in keyed]
-        self.key_values = itemgetter(*places) if places else lambda _: None
-        self.has_descriptors = any(hasattr(value, "block_shape") for value in values)
-        places = [n for n, name in enumerate(names) if name not in fixed and not isinstance(values[n], int)]
-        self.maybe_tensors = itemgetter(*places, *places[:1]) if places else lambda _: ()  # one alone gives no tuple
-        self.chosen: dict[object, _Choice] = {}
 
 
 class Pin:
@@ -54,44 +31,12 @@ class Pin:
         self.steering, self.table, self._read_case, self._on_miss = steering, table, case, on_miss
         self._own_keys = list(getattr(steering.autotuner, "keys", ()))
         self.axes = [axis for axis in table.axes if axis != DTYPES] if table else self._own_keys
-        self._shapes: dict[tuple[Any, ...], _CallShape] = {}
         if table:
             self._check(table)
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the place of the kernel's own `run`. All but a key's first launch stays within this function."""
-        values, steering = (*args, *kwargs.values()), self.steering
-        shape = self._shapes.get((len(args), *kwargs)) or self._new_shape(args, kwargs)
-        tensors = shape.maybe_tensors(values)
-        key: object = (
-            shape.key_values(values),
-            *(
-                map(dtype_of, tensors)
-                if shape.has_descriptors
-                else map(getattr, tensors, repeat("dtype"), repeat(None))
-            ),
-        )
-        if self._read_case:
-            key = (key, *self._read_case(steering.by_name(args, kwargs)).values())
-        choice = shape.chosen.get(key) or self._decide(shape, key, args, kwargs, frozenset())
-        while True:
-            config, unfit, positional, keywords, own = choice
-            try:
-                if keywords is None:
-                    return steering.launch(config, steering.by_name(args, kwargs))
-                given = list(args) if positional else args
-                for place, value in positional:
-                    given[place] = value  # type: ignore[index]
-                if own:
-                    steering.layer.best_config = own
-                return type(steering.below).run(steering.below, *given, **kwargs | keywords)
-            except Exception as error:
-                # A neighbour's entry may need more shared memory at this key than the card has.
-                if not is_unfit(error):
-                    raise
-                choice = self._decide(shape, key, args, kwargs, unfit | {config})
-                if choice.config in choice.unfit:
-                    raise
+        self._chosen: dict[object, Config] = {}
+        self._layouts: dict[object, tuple[Layout, Any]] = {}
+        self.run = binder(steering.names, {*self.axes, *self._own_keys}, steering.constants, self._launch)
+        """It takes the place of the kernel's own `run`."""
 
     def choose(self, arguments: Arguments, values: Arguments, unfit: Collection[Config] = ()) -> Config:
         """`values` are those of the table's axes, which under torch.compile may stand for a range of sizes."""
@@ -134,23 +79,54 @@ class Pin:
     def _is_captured(self) -> bool:
         return self.table is not None and "launches" in self.table.provenance
 
-    def _new_shape(self, args: Sequence[Any], kwargs: Arguments) -> _CallShape:
-        names, fixed = [*self.steering.names[: len(args)], *kwargs], {"grid", "warmup", *self.steering.constants}
-        shape = _CallShape(names, (*args, *kwargs.values()), {*self.axes, *self._own_keys}, fixed)
-        return self._shapes.setdefault((len(args), *kwargs), shape)
+    def _launch(self, key: object, values: list[Any], options: dict[str, Any]) -> Any:
+        if known := self._layouts.get(key):
+            (count, placed, by_name, keywords), own = known
+            args, kwargs, steering = values[:count], options | keywords, self.steering
+            for place, value in placed:
+                args[place] = value
+            for name, place in by_name:
+                kwargs[name] = values[place]
+            if own:
+                steering.layer.best_config = own
+            try:
+                return type(steering.below).run(steering.below, *args, **kwargs)
+            except Exception as error:
+                if not is_unfit(error):
+                    raise
+        given = {name: value for name, value in zip(self.steering.names, values, strict=True) if value is not ABSENT}
+        return self._launch_by_name(key, given | options)
 
-    def _decide(
-        self, shape: _CallShape, key: object, args: Sequence[Any], kwargs: Arguments, unfit: frozenset[Config]
-    ) -> _Choice:
-        steering, arguments = self.steering, self.steering.by_name(args, kwargs)
-        config = self.choose(arguments, self.values_of(arguments), unfit)
-        own = steering.autotuner and steering.triton_config(config, arguments)
-        keywords = dict(own.all_kwargs() if own else config)
-        positional = [(n, keywords.pop(name)) for n, name in enumerate(steering.names[: len(args)]) if name in keywords]
-        if len(shape.chosen) >= CACHE_SIZE:
-            shape.chosen.clear()
-        shape.chosen[key] = _Choice(config, unfit, positional, None if own and own.pre_hook else keywords, own)
-        return shape.chosen[key]
+    def _launch_by_name(self, key: object, arguments: Arguments) -> Any:
+        """A key's first launch, and every launch of which the key does not say enough."""
+        further = [dtype_of(value) for value in arguments.values() if hasattr(value, "block_shape")]
+        further += self._read_case(arguments).values() if self._read_case else ()
+        whole_key, unfit = (key, *further), set[Config]()
+        if whole_key not in self._chosen:
+            if len(self._chosen) >= CACHE_SIZE:
+                self._chosen.clear()
+                self._layouts.clear()
+            self._chosen[whole_key] = self.choose(arguments, self.values_of(arguments))
+        while True:
+            try:
+                result = self.steering.launch(config := self._chosen[whole_key], arguments)
+                break
+            except Exception as error:
+                # A neighbour's entry may need more shared memory at this key than the card has.
+                unfit.add(config)
+                if not is_unfit(error) or (other := self.choose(arguments, self.values_of(arguments), unfit)) in unfit:
+                    raise
+                self._chosen[whole_key] = other
+        own = self.steering.autotuner and self.steering.triton_config(config, arguments)
+        if not (further or self._read_case or (own and own.pre_hook)):
+            layout = Layout.of(self.steering.names, arguments, own.all_kwargs() if own else config, self._keywords())
+            self._layouts[key] = layout, own
+        return result
+
+    def _keywords(self) -> set[str]:
+        """Heuristics set keywords. So are Triton's options, such as `num_warps`, which a kernel may take as well."""
+        options = (name for name in self.steering.names if name in CONFIG_OPTIONS)
+        return {*self.steering.heuristics, *options, *filter(str.islower, self.steering.constants)}
 
     def _suits(self, config: Config, allowed: Collection[Config], arguments: Arguments) -> bool:
         assert self.table is not None

@@ -84,6 +84,12 @@ class Steering:
         annotations = self.layers[-1].fn.__annotations__
         return [name for name in self.names if "constexpr" in str(annotations.get(name))]
 
+    @property
+    def heuristics(self) -> dict[str, Callable[[Arguments], Any]]:
+        """Those that see the config, in the order in which they run."""
+        inner = self.layers[self.layers.index(self.below) :]
+        return {name: heuristic for layer in inner for name, heuristic in getattr(layer, "values", {}).items()}
+
     def take_over(self, run: Run) -> None:
         """`run` gets each launch as the layer's own would. A later steering replaces an earlier one."""
         if earlier := steering_of(self.layer):

@@ -6,13 +6,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any, ClassVar, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NoConfigError, TableWarning, suggest
 from kexp.core.point import Case, Config, Point, distinct, flatten, format_pairs, is_number, own_spelling, point, typed
 
 CACHE_SIZE = 4096  # a server sees few distinct shapes; past this many, the oldest are looked up again
+_handles = count()
 
 
 class Rule(StrEnum):
@@ -39,6 +42,16 @@ class Match(NamedTuple):
 
 class Table:
     """A table from `kexp.load_table` or a run. `lookup`, `exact`, `entries`, `figures` and `provenance` are public."""
+
+    alive: ClassVar[WeakValueDictionary[str, "Table"]] = WeakValueDictionary()
+    """Every table by its `handle`. While it traces, torch.compile can pass text to plain Python, and no object."""
+    handle: str
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        table = super().__new__(cls)
+        table.handle = f"table {next(_handles)}"
+        cls.alive[table.handle] = table
+        return table
 
     def __init__(
         self,
@@ -71,7 +84,7 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         """A table goes to another process, such as a launcher's job, without its cache."""
-        return {name: value for name, value in vars(self).items() if name != "_cached"}
+        return {name: value for name, value in vars(self).items() if name not in ("_cached", "handle")}
 
     def lookup(self, /, **case: Any) -> Match:
         """The entry nearest to this case, axis by axis, that breaks no constraint for it; else the default."""

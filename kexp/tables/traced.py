@@ -43,7 +43,7 @@ class TracedMatch:
 
     def _find(self, by_config: bool) -> tuple[Items, Items, str]:
         case = tuple(at_keys(self._table, self._asked, by_config).items())
-        return _found(self._table, case)  # type: ignore[no-any-return]
+        return _found(self._table.handle, case)  # type: ignore[no-any-return]
 
 
 def at_keys(
@@ -53,10 +53,13 @@ def at_keys(
 
     With `by_config`, neighbouring keys that have one config share a range.
     """
-    known = {axis: value for axis, value in case.items() if not isinstance(value, symbols) or has_static_value(value)}
-    for axis in (*_axes(table), *case):
+    known = {axis: value for axis, value in case.items() if not isinstance(value, symbols)}
+    known |= {
+        axis: guard_scalar(value) for axis, value in case.items() if axis not in known and has_static_value(value)
+    }
+    for axis in (*_axes(table.handle), *case):
         if axis in case and axis not in known:
-            known[axis] = _key_for(case[axis], _ranges(table, axis, tuple(known.items()), by_config))
+            known[axis] = _key_for(case[axis], _ranges(table.handle, axis, tuple(known.items()), by_config))
     return known
 
 
@@ -70,13 +73,14 @@ def _key_for(value: Any, ranges: Sequence[tuple[int, int]]) -> Any:
 
 
 @assume_constant_result
-def _axes(table: Table) -> tuple[str, ...]:
-    return tuple(table.axes)
+def _axes(handle: str) -> tuple[str, ...]:
+    return tuple(Table.alive[handle].axes)
 
 
 @assume_constant_result
-def _ranges(table: Table, axis: str, known: Items, by_config: bool) -> tuple[tuple[int, int], ...]:
+def _ranges(handle: str, axis: str, known: Items, by_config: bool) -> tuple[tuple[int, int], ...]:
     """Each range's largest size, and its key. There are none where each size must be looked up for itself."""
+    table = Table.alive[handle]
     rule = table.axes.get(axis, Rule.EXACT)
     if rule is Rule.EXACT or any(axis in constraint.names for constraint in table.constraints):
         return ()
@@ -108,8 +112,8 @@ def _reached(table: Table, axis: str, known: Mapping[str, Any]) -> list[Entry]:
 
 
 @assume_constant_result
-def _found(table: Table, case: Items) -> tuple[Items, Items, str]:
-    match = table.find(dict(case))
+def _found(handle: str, case: Items) -> tuple[Items, Items, str]:
+    match = Table.alive[handle].find(dict(case))
     return tuple(match.case.items()), tuple(flatten(match.config).items()), match.match
 
 
