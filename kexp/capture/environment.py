@@ -29,9 +29,9 @@ def obey(_triton: object) -> None:
     settings = order()
     if settings.get("command") == "capture":
         from kexp.capture.recorder import start_recording
-        from kexp.capture.store import Limits, Store
+        from kexp.capture.store import CaptureFolder, Limits
 
-        start_recording(Store(Path(settings["folder"]), Limits(*settings["limits"])))
+        start_recording(CaptureFolder(Path(settings["folder"]), Limits(*settings["limits"])))
     elif settings:
         from kexp.capture.pinned_folder import PinnedFolder, Report
 

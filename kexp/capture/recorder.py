@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kexp.capture.store import Store, count_file, count_launch
+from kexp.capture.store import CaptureFolder, count_file, count_launch
 from kexp.core.errors import KexpError
 from kexp.core.launches import Launches, NotReplayableError
 from kexp.core.point import Point, format_pairs, point
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 MAX_LISTED = 64  # keys that were left out of one kernel: a seed among its arguments makes a new one at every launch
 
 
-def start_recording(store: Store) -> None:
+def start_recording(store: CaptureFolder) -> None:
     launches = count(1)
     watch_kernels(lambda kernel: KernelRecorder(kernel, store, launches))
 
 
 class KernelRecorder:
-    def __init__(self, kernel: Any, store: Store, launches: Iterator[int]) -> None:
+    def __init__(self, kernel: Any, store: CaptureFolder, launches: Iterator[int]) -> None:
         self._store, self._launches, self._name = store, launches, name_of(kernel)
         self._steering = steering = Steering(kernel)
         self._held, self._constants = Pin(steering, None), steering.constants

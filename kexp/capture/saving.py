@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from kexp.capture.environment import STARTUP
 from kexp.capture.grids import grids_of
 from kexp.capture.pointers import holding_addresses
-from kexp.capture.store import Store
+from kexp.capture.store import CaptureFolder
 from kexp.core.launches import Launch, Launches, NotReplayableError
 from kexp.core.point import Config, Point, is_number
 from kexp.kernels._captured.arguments import Encoder, target_of
@@ -26,7 +26,7 @@ def is_in_graph() -> bool:
 class Copy:
     """A launch's arguments, with its memory on the host as it was before the launch."""
 
-    def __init__(self, steering: Steering, name: KernelName | None, arguments: Arguments, store: Store) -> None:
+    def __init__(self, steering: Steering, name: KernelName | None, arguments: Arguments, store: CaptureFolder) -> None:
         if name is None or (name.script and not name.script.is_file()):
             raise NotReplayableError("no module's file has the kernel by name, so another process cannot find it")
         self._name, self._store, encoder = name, store, Encoder()
@@ -45,6 +45,7 @@ class Copy:
         self._check_room()
         on_host = [number for number, block in encoder.blocks.items() if block.is_cpu]
         self._host_blocks = on_host if len(on_host) < len(encoder.blocks) else []
+        self._live, self._restored = encoder.blocks, list(getattr(steering.autotuner, "restore_value", ()))
         self._blocks = {number: block.to("cpu", copy=True) for number, block in encoder.blocks.items()}
 
     def save(self, key: Point, config: Config, folder: Path, record: Launches) -> None:
@@ -55,9 +56,19 @@ class Copy:
         record.launches.append(
             Launch(dict(key), self._arguments, dict(config), self._grids, tensors.name, self._host_blocks)
         )
+        record.scratch = record.scratch or self._scratch()
         record.target = target_of(self._name)
         record.scripts = list(dict.fromkeys([*record.scripts, *(str(n.script) for n in self._modules if n.script)]))
         record.python_path = list(dict.fromkeys([*record.python_path, *_own_path()]))
+
+    def _scratch(self) -> list[str]:
+        """It is called after the launch."""
+        tensors = {name: self._arguments.get(name) for name in self._restored}
+        own = {
+            name: tensor["block"] for name, tensor in tensors.items() if isinstance(tensor, dict) and "block" in tensor
+        }
+        others = (number for number in self._blocks if own and number not in own.values())
+        return list(own) if any(not torch.equal(self._blocks[n], self._live[n].cpu()) for n in others) else []
 
     def _check_room(self) -> None:
         if self._size > self._store.bytes_left:

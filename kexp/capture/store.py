@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Store:
+class CaptureFolder:
     folder: Path
     limits: Limits
 

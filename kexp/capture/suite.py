@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from kexp.capture.environment import ordering
-from kexp.capture.store import MARKER, Store, count_file
+from kexp.capture.store import MARKER, CaptureFolder, count_file
 from kexp.capture.wrapper import run_program
 from kexp.core import events, layout
 from kexp.core.errors import InputError
@@ -20,6 +20,10 @@ from kexp.results.tabular import escape, markdown
 
 SOURCE = "kexp.kernels.captured"
 CASES = re.compile(r"^cases: \{launch: \[.*\]\}$", re.MULTILINE)
+SCRATCH = """\
+  # Some configs may work in these inputs and others leave them alone. Take out any that the program reads afterwards.
+  scratch: [{}]
+"""
 PLAIN = """
 # This kernel has no autotuner, so it is only timed. To tune it, give it a space:
 # space:
@@ -28,7 +32,7 @@ PLAIN = """
 """
 
 
-def capture(command: Sequence[str], store: Store) -> tuple[int, str]:
+def capture(command: Sequence[str], store: CaptureFolder) -> tuple[int, str]:
     """Returns the program's status, and the summary. An earlier capture in the folder is added to."""
     folder = store.folder
     if folder.is_dir() and not (folder / MARKER).exists() and {p.name for p in folder.iterdir()} - {layout.LOCK}:
@@ -73,9 +77,9 @@ def _write_experiment(place: Path, record: Launches, suite: Sequence[Launches], 
         kernel = {"source": SOURCE, "target": record.target, "launches_file": f"{place.name}/{LAUNCHES}"}
         found = {key: sorted({one for r in suite for one in getattr(r, key)}) for key in ("python_path", "scripts")}
         block = yaml.safe_dump(as_literal({"kernel": kernel | found}), sort_keys=False, allow_unicode=True, width=1000)
-        write_text(
-            path, f"# {LAUNCHES} has each launch's key and arguments.\n{block}{cases}\n{PLAIN * (not record.configs)}"
-        )
+        block += SCRATCH.format(", ".join(map(repr, record.scratch))) * bool(record.scratch)
+        advice = PLAIN * (not record.configs)
+        write_text(path, f"# {LAUNCHES} has each launch's key and arguments.\n{block}{cases}\n{advice}")
     elif known != len(numbers):
         text, changes = CASES.subn(cases, read_text(path))
         if changes:
@@ -109,6 +113,9 @@ def _notes(records: Mapping[Path, Launches]) -> Iterator[str]:
             first = next(key for key, own in record.left_out.items() if own == reason)
             where = f"at {first}" + f" and {keys - 1} more keys" * (keys > 1)
             yield f"- **Left out:** {escape(record.name)}, {escape(where)}: {escape(reason)}."
+    for record in filter(lambda record: record.scratch, records.values()):
+        names = escape(", ".join(record.scratch))
+        yield f"- {escape(record.name)}: a config may leave {names} untouched. If it must not, edit kernel.scratch."
     if any(record.launches and not record.configs for record in records.values()):
         yield "- A plain kernel is only timed, until its YAML file is given a space."
     if any(record.launches for record in records.values()):

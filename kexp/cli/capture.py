@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from kexp.capture.store import Limits, Store
+from kexp.capture.store import CaptureFolder, Limits
 from kexp.capture.suite import capture
 from kexp.capture.wrapper import end_like
 from kexp.cli.main import command_parser, split_program
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     chosen = Limits(options.max_gib, options.max_keys, options.max_launches)
     if not all(limit > 0 for limit in chosen):
         parser.error("each limit must be above 0")
-    store = Store(options.to.expanduser(), chosen)
+    store = CaptureFolder(options.to.expanduser(), chosen)
     status, summary = capture(program, store)
     # Standard output is the program's.
     events.status(f"\n{summary}")

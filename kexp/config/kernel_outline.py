@@ -38,7 +38,8 @@ def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
     declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings", "capture"))
     strict = declared.flag("strict")
     # An installed module may build its functions in any way, so its names are checked only if it asks for that.
-    found = _functions_in(tree, {*FUNCTIONS, *filter(None, named)}) if strict or is_file(source) else {}
+    wanted = {*FUNCTIONS, *filter(None, named), *["roles"] * declared.flag("capture")}
+    found = _functions_in(tree, wanted) if strict or is_file(source) else {}
     return Outline(
         found if found.keys() >= REQUIRED else None,
         tuple(declared.sequence("sizes")),

@@ -44,6 +44,8 @@ class Launches:
     """How many its autotuner has. A plain kernel has none."""
     python_path: list[str] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
+    scratch: list[str] = field(default_factory=list)
+    """The inputs that its autotuner restores between benchmarks, where the kernel has other outputs too."""
     launches: list[Launch] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     """For each key that was not saved, the reason."""

@@ -60,7 +60,8 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
     }
     labels |= bench.description.labels
     if kernel and kernel.is_capture:
-        labels["configs"] = space.size if plan.problem.only is None else len(plan.problem.only)
+        outside = sum(config not in space for config in plan.incumbents)
+        labels["configs"] = space.size + outside if plan.problem.only is None else len(plan.problem.only)
     return Manifest(
         id=uuid.uuid4().hex,
         created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, suggest
 from kexp.core.launches import Launch, Launches
 from kexp.core.point import Point, format_pairs, point
 from kexp.core.protocols import CaseFacts
@@ -86,6 +86,15 @@ def reference(replay: Replay) -> float | None:
 def run(replay: Replay) -> float | None:
     replay.as_steered()
     return 0.0 if replay.is_idle else None
+
+
+def roles(replay: Replay, scratch: Sequence[str] = ()) -> list[tuple[Tensor, str, bool]]:
+    """Each tensor, with its argument's name and whether that is scratch."""
+    if strange := [name for name in scratch if name not in replay.arguments]:
+        raise InputError(
+            f"kernel.scratch: there is no argument '{strange[0]}'. {suggest(strange[0], replay.arguments)}"
+        )
+    return [(one, name, name in scratch) for name, value in replay.arguments.items() for one in tensors_of(value)]
 
 
 def survey(replay: Replay, found: CaseFacts, has_space: bool, launch: int, launches_file: str) -> CaseFacts:

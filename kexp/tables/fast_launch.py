@@ -40,7 +40,7 @@ def binder(names: Sequence[str], keyed: Collection[str], constants: Collection[s
     return run
 
 
-class Layout(NamedTuple):
+class CallLayout(NamedTuple):
     """How the launches with one key are passed on with their config."""
 
     positional: int
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(
         cls, names: Sequence[str], given: Collection[str], config: Mapping[str, Any], named: Collection[str]
-    ) -> "Layout":
+    ) -> "CallLayout":
         """`named` has the arguments that must stay keywords."""
         gaps = (n for n, name in enumerate(names) if name in named or (name not in given and name not in config))
         count = next(gaps, len(names))

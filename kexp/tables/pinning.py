@@ -5,7 +5,7 @@ from typing import Any
 
 from kexp.core.errors import InputError, NoConfigError
 from kexp.core.point import Case, Config, Point, format_pairs, point
-from kexp.tables.fast_launch import ABSENT, Layout, binder
+from kexp.tables.fast_launch import ABSENT, CallLayout, binder
 from kexp.tables.kernel_names import source_hash
 from kexp.tables.steering import CONFIG_OPTIONS, DTYPES, Arguments, Steering, dtype_of, dtypes_of, is_unfit, key_value
 from kexp.tables.table import CACHE_SIZE, Table
@@ -34,7 +34,7 @@ class Pin:
         if table:
             self._check(table)
         self._chosen: dict[object, Config] = {}
-        self._layouts: dict[object, tuple[Layout, Any]] = {}
+        self._layouts: dict[object, tuple[CallLayout, Any]] = {}
         self.run = binder(steering.names, {*self.axes, *self._own_keys}, steering.constants, self._launch)
         """It takes the place of the kernel's own `run`."""
 
@@ -119,7 +119,9 @@ class Pin:
                 self._chosen[whole_key] = other
         own = self.steering.autotuner and self.steering.triton_config(config, arguments)
         if not (further or self._read_case or (own and own.pre_hook)):
-            layout = Layout.of(self.steering.names, arguments, own.all_kwargs() if own else config, self._keywords())
+            layout = CallLayout.of(
+                self.steering.names, arguments, own.all_kwargs() if own else config, self._keywords()
+            )
             self._layouts[key] = layout, own
         return result
 

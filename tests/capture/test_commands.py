@@ -43,7 +43,7 @@ def test_a_training_program_with_two_ranks(cli):
     assert (forward["count"], forward["arguments"]["x"]["strides"]) == (6, [1, 2])
     assert len(load_file("captured/scaled_square/0.safetensors")) == 2
 
-    give_space("descend", BLOCK=[2, 64])
+    give_space("descend", BLOCK=[64])
     summary = cli("run", "captured/", "out=tuned/", *ON_CPU).stdout
     assert statuses("scaled_square") == statuses("multiply_in_place") == {2: "ok", 8: "ok", 32: "ok"}
     assert statuses("descend") == {2: "ok", 64: "ok"}
@@ -64,7 +64,7 @@ def test_a_training_program_with_two_ranks(cli):
 
     capture("--", sys.executable, "train.py", 48)
     descend = yaml.safe_load(Path("captured/descend.yaml").read_text())
-    assert (descend["cases"], descend["space"]) == ({"launch": [0, 1]}, {"knobs": {"BLOCK": [2, 64]}})
+    assert (descend["cases"], descend["space"]) == ({"launch": [0, 1]}, {"knobs": {"BLOCK": [64]}})
 
 
 def test_launches_that_are_hard_to_replay(cli):
@@ -82,10 +82,17 @@ def test_launches_that_are_hard_to_replay(cli):
     assert statuses("one_block") == {16: "ok", 8: "wrong", 32: "ok"}
     assert statuses("past_its_view") == {16: "ok", 8: "wrong"}
     assert statuses("aliased") == {8: "ok", 16: "ok"}
+    assert statuses("with_scratch") == {4: "ok", 8: "ok", 16: "wrong", 32: "wrong"}
+    errors = " ".join(trial.get("error", "") for trial in trials("tuned/with_scratch"))
+    assert "the argument x, which" in errors
+    assert "it changes the argument y" in errors
     assert statuses("times_one") == {8: "ok"}, "no other could be checked"
     assert {trial["status"] for kernel in ("described", "shrinking") for trial in trials(f"tuned/{kernel}")} == {"ok"}
     assert "outvoted: **Most other configs disagree with the captured one** at n=4 dtypes=fp32 (2 of 2)" in summary
-    assert summary.count("disagree") == 2, "the other is past_its_view"
+    assert summary.count("disagree") == 3, "the others are past_its_view and with_scratch"
+
+    cli("run", "captured/with_scratch.yaml", "kernel.scratch=[]", "out=tuned/with_scratch", *ON_CPU, "timing.rounds=2")
+    assert statuses("with_scratch")[8] == "wrong"
 
     # A block of 4 is right for the row that was captured, and would drop most of a longer one.
     narrow = table("tuned/row_sum")

@@ -14,8 +14,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Span = collections.namedtuple("Span", "start stop")
 
 
-def autotune(*blocks):
-    return triton.autotune([Config({"BLOCK": block}) for block in blocks], key=["n"], do_bench=never)  # noqa: F405
+def autotune(*blocks, **options):
+    return triton.autotune([Config({"BLOCK": block}) for block in blocks], key=["n"], do_bench=never, **options)  # noqa: F405
 
 
 @autotune(16, 8, 32)
@@ -41,6 +41,17 @@ def past_its_view(out, n, BLOCK: tl.constexpr):
 @triton.jit
 def times_one(x, n, BLOCK: tl.constexpr):
     tl.store(x + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)) * 1)
+
+
+@autotune(4, 8, 16, 32, restore_value=["x"])
+@triton.jit
+def with_scratch(x, y, out, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, 4)
+    tl.store(out + at, tl.load(x + at) + tl.load(y + at))
+    if BLOCK != 8:
+        tl.store(x + at, tl.load(x + at) * (3 if BLOCK == 16 else 2))
+    if BLOCK == 32:
+        tl.store(y, 0.0)
 
 
 @triton.jit
@@ -81,6 +92,7 @@ x = torch.arange(16.0, device=DEVICE)
 one_block[(1,)](x, x + 1, 16)  # the output holds the right answer already
 outvoted[(1,)](torch.zeros(4, device=DEVICE), 4)
 past_its_view[(1,)](torch.zeros(16, device=DEVICE)[:1], 1)
+with_scratch[(1,)](*(torch.ones(4, device=DEVICE) for _ in range(3)), 4)
 times_one[(1,)](x, 8)
 aliased[(1,)]((x[:8], x[8:]), Span(1, 5), 4, float("inf"), tl.float32, negated)
 assert x[9] == -1

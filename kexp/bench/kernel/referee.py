@@ -33,14 +33,15 @@ class Answer:
         }
         self.result = copy_of(result) if referee.method.compare or self.written else result
         draw.restore(self.written)
-        names = referee.source.parameter_names("reference", len(draw.arguments))
+        self.names, self.scratch = referee.roles(draw)
         changed = {
-            place: Output(names[draw.argument_numbers[place]], value)
+            place: Output(self.names[place], value)
             for place, value in after.items()
             if not _is_same(
                 value, draw.tensors[place].detach()
             )  # the write may have gone to another view of its memory
         }
+        self.scratch_values = {place: value for place, value in after.items() if place in self.scratch}
         self.expected = Expected(None if referee.method.compare else self.result, draw.tensors, referee.method, changed)
         if not referee.method.compare:
             self.result = None
@@ -69,7 +70,26 @@ class Referee:
 
     def collect(self, result: object, answer: Answer, draw: Draw) -> list[Output] | str:
         """What is left to compare of a call, or else what is wrong with its form or what the user's function finds."""
-        return self._own_verdict(result, answer, draw) or answer.expected.collect(result, draw.tensors)
+        tensors = list(draw.tensors)
+        if self.source.is_capture:
+            # The program goes on to use these very tensors, so what the reference only reads must stay as it is.
+            changed = set(draw.changed())
+            if stray := changed - {*answer.written} - answer.scratch:
+                return f"it changes the argument {answer.names[min(stray)]}, which the captured config does not"
+            if set(answer.written) - answer.scratch:
+                tensors = [t if n in changed else answer.scratch_values.get(n, t) for n, t in enumerate(tensors)]
+        return self._own_verdict(result, answer, draw) or answer.expected.collect(result, tensors)
+
+    def roles(self, draw: Draw) -> tuple[list[str], set[int]]:
+        """For each place, its argument's name; and the places that a config may use as scratch, or leave alone."""
+        if not self.source.is_capture:
+            names = self.source.parameter_names("reference", len(draw.arguments))
+            return [names[number] for number in draw.argument_numbers], set()
+        roles = self.call("roles", draw.arguments)
+        named = {address(tensor): name for tensor, name, _ in roles} | {id(tensor): name for tensor, name, _ in roles}
+        kept = {address(tensor) for tensor, _, is_scratch in roles if not is_scratch}
+        scratch = {place for place, tensor in enumerate(draw.tensors) if address(tensor) not in kept}
+        return [named.get(id(tensor)) or named[address(tensor)] for tensor in draw.tensors], scratch
 
     def verdict(self, outputs: Sequence[Output], answer: Answer) -> str | None:
         """What is wrong with these copies of a call's outputs, after a second look. The inputs must be restored."""

@@ -28,7 +28,7 @@ class KernelFile:
         before = set(sys.modules)
         sys.dont_write_bytecode |= is_file(kernel.source)  # a neighbour's cached bytecode could hide an edit too
         self.module = load_source(kernel.source, "kexp_kernel")
-        self._name = kernel.source
+        self._name, self.is_capture = kernel.source, kernel.is_capture
         for name in REQUIRED:
             if not self.has(name):
                 raise InputError(f"{kernel.source} must define inputs, reference and run; it lacks {name}")
