@@ -23,6 +23,7 @@ COMMANDS = {
     "export": "write runs' tables as the files that an engine loads",
     "lookup": "print a table's config for a case",
     "ui": "show runs in MLflow's UI",
+    "report": "write a run or a sweep as one HTML file",
     "model": "print the kernel shapes of a model",
     "profiles": "rank the ways to deploy a model on some GPUs",
     "check": "say whether an engine will load a table, and whether it fits and is current",

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from kexp.cli.console import Console
 from kexp.cli.main import add_config_dir, command_parser
-from kexp.core import events, layout
+from kexp.core import events
 from kexp.core.errors import InputError
-from kexp.core.files import write_text
 from kexp.deploy import planning
 from kexp.deploy.request import TuneRequest
 from kexp.engines.plan import Need
@@ -37,9 +36,11 @@ def _run(request: TuneRequest, needs: list[Need], verifies: bool) -> int:
     if verifies:
         verify.require_server(request)
     events.result("")
-    tuned, status = tune.tune(request, needs)
+    tuned, finished = tune.tune(request, needs)
     if not any(one.runs for one in tuned):
-        return status or int("dry_run=true" not in request.words)
+        if finished.jobs:
+            tune.keep_report(request, finished, None, list(planning.as_lines(request, needs)))
+        return finished.status or int("dry_run=true" not in request.words)
     lines = ["", *report.estimate_lines(request, tuned), ""]
     events.result("\n".join(lines))
     events.result("\n".join(tune.export_all(request, tuned)))
@@ -50,10 +51,9 @@ def _run(request: TuneRequest, needs: list[Need], verifies: bool) -> int:
         *report.start_lines(request, tuned, verification),
     ]
     events.result("\n".join(ending))
-    write_text(
-        request.folder / layout.SUMMARY, "\n".join([*planning.as_lines(request, needs), *lines, *ending[1:], ""])
-    )
-    return status or int(not all(one.runs for one in tuned) or bool(verification and verification.problems))
+    whole = [*planning.as_lines(request, needs), *lines, *ending[1:]]
+    tune.keep_report(request, finished, verification and verification.folder, whole)
+    return finished.status or int(not all(one.runs for one in tuned) or bool(verification and verification.problems))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,9 +7,11 @@ from kexp.cli.main import command_parser
 from kexp.core.errors import KexpError, report
 from kexp.core.folder import find_runs, runs_under
 from kexp.core.layout import SUITE
+from kexp.results.group import group_of
+from kexp.results.saved_view import runs_page
 from kexp.results.store import DEFAULT_FOLDER, Store
 from kexp.results.tracker import Tracker
-from kexp.results.ui import runs_page, serving
+from kexp.results.ui import serving
 
 
 def main(argv: list[str]) -> int:
@@ -19,7 +21,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--log-only", action="store_true", help="log the runs, and start no server")
     options = parser.parse_intermixed_args(argv)
     folders = find_runs(options.runs) if options.runs else runs_under(DEFAULT_FOLDER)
-    folders += [folder for folder in dict.fromkeys(run.parent for run in folders) if (folder / SUITE).exists()]
+    # One job of a sweep may be logged alone, and one of a suite may have no page but the suite's.
+    groups = dict.fromkeys(filter(None, map(group_of, folders)))
+    given = [path.resolve() for path in options.runs or [DEFAULT_FOLDER]]
+    folders += [one for one in groups if (one / SUITE).exists() or any(map(one.resolve().is_relative_to, given))]
     tracker = Tracker(store := Store.from_environment())
     experiment_id = tracker.experiment_id()
     status = max((_log(tracker, folder) for folder in folders), default=0)

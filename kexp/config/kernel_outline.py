@@ -28,6 +28,8 @@ class Outline:
     settings: str | None = None
     """A module that imports no torch, and whose `checked_settings` validates the kernel's settings."""
     capture: bool = False
+    baseline: str | None = None
+    """What reports call its `baseline()`."""
 
 
 def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
@@ -35,7 +37,7 @@ def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
     if (path := _path_of(source)) is None:
         return Outline()
     tree = _parse(path)
-    declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings", "capture"))
+    declared = Fields(_declaration(tree), DECLARATION, ("sizes", "strict", "family", "settings", "capture", "baseline"))
     strict = declared.flag("strict")
     # An installed module may build its functions in any way, so its names are checked only if it asks for that.
     wanted = {*FUNCTIONS, *filter(None, named), *["roles"] * declared.flag("capture")}
@@ -47,6 +49,7 @@ def outline_of(source: str, named: Collection[str | None] = ()) -> Outline:
         declared.choice("family", tuple(families("tuning"))) if declared.get("family") else None,
         declared.text("settings"),
         declared.flag("capture"),
+        declared.text("baseline"),
     )
 
 

@@ -69,6 +69,7 @@ class Kernel:
     """The hash of each file that a setting names."""
     is_capture: bool = False
     """Whether its file replays a program's launches, and so serves any target."""
+    baseline_name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ CONTENTS = (
     layout.EXPERIMENT,
     layout.SUMMARY,
     layout.RESULTS,
+    layout.HTML,
     layout.AUTOTUNE,
     *layout.FOLLOW_UPS,
     layout.SERVERS,

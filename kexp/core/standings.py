@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kexp.core.point import Case, Config
-from kexp.core.trial import Phase, Trial
+from kexp.core.trial import Phase, Trial, Verdict
 
 FINALISTS_WITHIN = 1.15  # of the best search time: steady load slows the clock by up to 12%
 SERVING_CHALLENGERS = 2  # each may cost the start of a server
@@ -20,11 +20,18 @@ class Standing:
     raced: dict[Config, Trial] = field(default_factory=dict)
     decided: Trial | None = None
     """The winner of the last race that was run to its end."""
+    verdicts: dict[Config, Verdict] = field(default_factory=dict)
+    """For each of `raced`, the outcome of its own race, if that was run to its end."""
 
     def add(self, trial: Trial) -> None:
-        (self.searched if trial.phase is Phase.SEARCH else self.raced)[trial.config] = trial
+        if trial.phase is Phase.SEARCH:
+            self.searched[trial.config] = trial
+        else:
+            self.raced[trial.config] = trial
+            self.verdicts.pop(trial.config, None)
         if trial.verdict:
             self.decided = trial
+            self.verdicts |= dict.fromkeys(trial.verdict.rivals, trial.verdict)
 
     @property
     def latest(self) -> dict[Config, Trial]:

@@ -13,8 +13,12 @@ from kexp.core.folder import runs_under, set_aside
 from kexp.deploy.request import TuneRequest
 from kexp.engines.plan import Need
 from kexp.jobs.standalone import as_literal
-from kexp.results.export import export
+from kexp.results.export import Exportable, export
+from kexp.results.folder import write_summary
+from kexp.results.group import record_tune
 from kexp.results.run import Run
+from kexp.results.store import Store
+from kexp.results.tracker import track, tracker_for
 from kexp.sweeps.command import Finished, RunOptions
 from kexp.sweeps.isolated import run_isolated
 
@@ -27,8 +31,8 @@ class TunedNeed(NamedTuple):
     """The job's run, and then any follow-up's. There is none if the job gave no table."""
 
 
-def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[TunedNeed], int]:
-    """What was tuned, and the suite's exit status. A dry run tunes nothing."""
+def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[TunedNeed], Finished]:
+    """What was tuned, and how the suite ended. A dry run tunes nothing."""
     if not request.engine_version:
         raise InputError(
             f"{request.engine} is not installed. Its source is enough: unzip its wheel, and give --package."
@@ -40,17 +44,29 @@ def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[TunedNeed], 
         named[f"{kernel}_{len(named)}.yaml" if f"{kernel}.yaml" in named else f"{kernel}.yaml"] = need
     folder = request.folder / EXPERIMENTS
     write_experiments(folder, {name: _experiment(request, need) for name, need in named.items()})
+    if not any(word.startswith(("tracking.", "dry_run=")) for word in request.words):
+        tracker_for(Store.from_environment())  # it starts while the jobs run
     finished = run_step(request, folder, request.folder / RUNS, request.tuning_words)
     runs = [Run.read(path) for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
     tuned = [
         TunedNeed(need, [run for run in runs if run.provenance.get("file") == name and run.results])
         for name, need in named.items()
     ]
-    return tuned, finished.status
+    return tuned, finished
 
 
 def export_all(request: TuneRequest, tuned: Sequence[TunedNeed]) -> list[str]:
-    return list(export([run for one in tuned for run in one.runs], request.engine, request.to, with_advice=False))
+    sources = [Exportable.of(run) for one in tuned for run in one.runs]
+    return list(export(sources, request.engine, request.to, with_advice=False))
+
+
+def keep_report(request: TuneRequest, finished: Finished, race: Path | None, lines: Sequence[str]) -> None:
+    """`race` is the run folder of `--verify`."""
+    write_summary(request.folder, "\n".join([*lines, ""]))
+    jobs = [path for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
+    record_tune(request.folder, [*jobs, *filter(None, [race])], lines)
+    if finished.is_tracked:
+        track(request.folder)
 
 
 def write_experiments(folder: Path, contents: Mapping[str, Mapping[str, Any]]) -> None:

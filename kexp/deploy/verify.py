@@ -52,6 +52,7 @@ class Verification(NamedTuple):
     """The files that a log shows loaded."""
     random: list[str]
     """What was random, for want of the real thing."""
+    folder: Path | None = None
 
     def has_won(self, way: str) -> bool:
         own = [race for race in self.races if race.way == way]
@@ -99,7 +100,7 @@ def verify(request: TuneRequest, needs: Sequence[Need]) -> Verification:
             for name in names
             if paths[name] not in map(Path, seen)
         ]
-    return Verification(list(_races(run, configs_of)), problems, list(dict.fromkeys(loaded)), random)
+    return Verification(list(_races(run, configs_of)), problems, list(dict.fromkeys(loaded)), random, run.folder)
 
 
 def _experiment(

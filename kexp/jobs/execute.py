@@ -1,7 +1,6 @@
 """One job, from its folder's lock to MLflow."""
 
 import math
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,7 +28,7 @@ from kexp.jobs.standalone import save_experiment
 from kexp.results.folder import write_results
 from kexp.results.run import Run
 from kexp.results.store import Store
-from kexp.results.tracker import Tracker, tracker_for
+from kexp.results.tracker import Tracker, track, tracker_for
 from kexp.results.view import has_succeeded
 from kexp.search.plan import Plan
 from kexp.search.strategies import strategy_maker
@@ -68,28 +67,21 @@ def _retuned(job: Job, tuning: Tuning) -> Job:
 def _execute(job: Job, folder: Path, started: float, budget_s: float) -> Run:
     deadline = started + budget_s - min(CLOSING_S[job.tracking], budget_s / 4)
     with locked(folder):
-        tracker = tracker_for(Store.from_environment()) if job.tracking else None
-        run, stopped = _measure(job, folder, started, deadline, None if job.in_suite else tracker)
+        tracker = tracker_for(Store.from_environment()) if job.tracking and not job.in_suite else None
+        run, stopped = _measure(job, folder, started, deadline, tracker)
         summary = write_results(run)
         events.result(
             f"{run.name}: {len(run.results)} of {len(run.manifest.rows)} cases ok" if job.in_suite else summary
         )
         if isinstance(stopped, KeyboardInterrupt):
             events.status(f"The trials so far are in {folder / layout.JOURNAL}. {RESUME}")
-        elif tracker and not (job.in_suite and _is_benchmark(job)):  # the suite's own record has all that it would
-            _track(tracker, folder)
+        elif tracker:  # a suite logs its jobs when they have all run
+            track(folder)
     if stopped:
         raise stopped
     if not job.in_suite:
         events.result(f"The table is {folder / layout.TABLE}")
     return run
-
-
-def _is_benchmark(job: Job) -> bool:
-    """Whether the job has nothing to search."""
-    experiment = job.experiment
-    has_own_space = job.recording or (experiment.kernel and experiment.kernel.target and not experiment.space.knobs)
-    return not has_own_space and (experiment.space.size == 1 or (job.in_suite and experiment.search.max_configs == 1))
 
 
 def _measure(
@@ -162,10 +154,3 @@ def _bench(job: Job, folder: Path, deadline: float) -> AbstractContextManager[Be
     if job.recording:
         return nullcontext(ReplayBench(job.recording, job.experiment.hardware.device_name))
     return KernelBench(job.experiment, folder / layout.LOG, keep=job.in_suite)
-
-
-def _track(tracker: Tracker, folder: Path) -> None:
-    try:
-        tracker.log(folder)
-    except KexpError as error:
-        events.warning(f"{error}\nNothing is lost. To log the run later: kexp ui --log-only {shlex.quote(str(folder))}")

@@ -13,7 +13,7 @@ from kexp.core.experiment import FILE_SUFFIX, Search
 from kexp.core.folder import set_aside
 from kexp.core.manifest import Manifest
 from kexp.core.plugins import is_file
-from kexp.core.point import Point, freeze, point
+from kexp.core.point import Point, freeze, point, without_none
 from kexp.core.protocols import Bench
 from kexp.core.serving import Workload
 from kexp.core.version import __version__
@@ -58,6 +58,9 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
         "model": experiment.model,
         "sharding": experiment.sharding,
     }
+    labels |= without_none(
+        {"baseline": kernel and kernel.baseline_name, "incumbent_from": _incumbent_origin(plan, bench)}
+    )
     labels |= bench.description.labels
     if kernel and kernel.is_capture:
         outside = sum(config not in space for config in plan.incumbents)
@@ -77,6 +80,26 @@ def new_manifest(plan: Plan, bench: Bench) -> Manifest:
         selector=space.selector,
         idle_knobs=plan.idle_knobs(),
     )
+
+
+def _incumbent_origin(plan: Plan, bench: Bench) -> str | None:
+    """It follows the order in which `Plan` picks each case's incumbent."""
+    experiment, kernel = plan.experiment, plan.experiment.kernel
+    if not plan.problem.space.knobs or not plan.incumbents:
+        return None
+    if plan.tables.incumbent:
+        return plan.tables.incumbent.name
+    if experiment.serving:
+        return "each knob's first value, or space.default"
+    if plan.default in plan.incumbents and experiment.search.strategy != "autotune":
+        return "space.default"
+    if not kernel or "recording_hash" in bench.description.provenance:
+        return "the recording"
+    if kernel.is_capture:
+        return "the captured launch"
+    if kernel.engine:
+        return f"the default of {kernel.engine}"
+    return "the autotuner's first config" if kernel.target else "the kernel's default()"
 
 
 def _workload_settings(workload: Workload) -> dict[str, object]:

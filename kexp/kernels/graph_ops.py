@@ -15,7 +15,7 @@ from torch import Tensor
 from kexp.kernels._graph.launch import GraphTiling, put, take
 from kexp.kernels._graph.settings import DENSE, TAKING
 
-KEXP = {"settings": "kexp.kernels._graph.settings", "strict": True}
+KEXP = {"settings": "kexp.kernels._graph.settings", "strict": True, "baseline": "torch"}
 
 
 class Call(NamedTuple):

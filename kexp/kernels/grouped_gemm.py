@@ -18,7 +18,7 @@ from kexp.kernels._common import random_weights, torch_dtype
 from kexp.kernels._grouped.launch import Routing, Tiling, forward, input_gradient, weight_gradient
 from kexp.kernels._moe.routing import Router
 
-KEXP = {"sizes": ["M"], "strict": True}
+KEXP = {"sizes": ["M"], "strict": True, "baseline": "torch"}
 
 PRODUCTS = {"forward": forward, "dX": input_gradient, "dW": weight_gradient}
 FOLD = 8

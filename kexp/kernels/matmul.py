@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kexp.kernels._common import banded_tile, cdiv, random_weights
 
-KEXP = {"sizes": ["M"], "strict": True}
+KEXP = {"sizes": ["M"], "strict": True, "baseline": "torch"}
 
 
 def shared(device: str, dtype: str, N: int, K: int) -> Tensor:

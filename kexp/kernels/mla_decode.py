@@ -22,7 +22,7 @@ from kexp.kernels._common import cdiv, next_pow2, torch_dtype
 from kexp.kernels._mla.kinds import Attention, Stage, attend
 from kexp.tables.table import Table
 
-KEXP = {"sizes": ["batch", "kv_len"], "strict": True}
+KEXP = {"sizes": ["batch", "kv_len"], "strict": True, "baseline": "torch"}
 
 SHIPPED_TABLES = Path(__file__).with_name("mla_tables")
 LONGEST = 1.5  # ragged lengths run from half the mean to this many times it

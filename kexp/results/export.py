@@ -1,55 +1,115 @@
-"""Runs as the files that other programs load. A format is a module whose `files(table)` gives those files."""
+"""Tables as the files that other programs load. A format is a module whose `files(table)` gives those files."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from kexp.core import layout
 from kexp.core.errors import InputError, suggest
-from kexp.core.files import read_text, write_text
+from kexp.core.files import read_json, read_text, write_text
+from kexp.core.folder import find_runs, runs_under
 from kexp.core.plugins import is_file, load_source, running_code_of
 from kexp.core.point import format_pairs
 from kexp.engines import registry
-from kexp.results.run import Run
+from kexp.results.run import LABELS, Run
 from kexp.results.sheets import recording_csv
+from kexp.tables import native
+from kexp.tables.table import Table
 
 RECORDING = "csv"  # it holds every trial, so it is the one format that needs more than the table
 FORMATS = (*registry.FORMATS, RECORDING)
 
 
-def export(runs: Sequence[Run], name: str, folder: Path, with_advice: bool = True) -> Iterator[str]:
-    """Write the files, and yield what the user should know. If any run cannot be exported, nothing is written."""
-    module = None if name == RECORDING else _load_format(name)
-    texts, authors = dict[str, str](), dict[str, list[Run]]()
-    for run in runs:
-        if _is_outdated(run):
-            yield f"Left out {run.folder}: the main table has changed since. Run the same command again."
-            continue
-        for path, text in (_files(module, name, run) if module else {f"{run.name}.csv": recording_csv(run)}).items():
-            merged = getattr(registry.exporter(run.table, name), "merged", None) if name in registry.ENGINES else None
-            if merged and (path in texts or (folder / path).exists()):
-                text = merged(folder / path, texts.get(path) or read_text(folder / path), text)
-            elif path in texts:
-                raise InputError(
-                    f"{authors[path][0].folder} and {run.folder} would both be written to {folder / path}. "
-                    "Export them to separate folders."
-                )
-            texts[path], authors[path] = text, [*authors.get(path, ()), run]
-    last_files = {id(run): path for path, own in authors.items() for run in own}
+class Exportable(NamedTuple):
+    """A table, with its run if that is at hand."""
+
+    path: Path
+    table: Table
+    run: Run | None = None
+
+    @classmethod
+    def of(cls, run: Run) -> "Exportable":
+        return cls(run.folder, run.table, run)
+
+
+class Export(NamedTuple):
+    texts: dict[str, str]
+    """Each file's content, by its relative name."""
+    notes: dict[str, list[str]]
+    """What the user should know of each file."""
+    advice: list[str]
+    """How to use the files. Each text has the field `{folder}`."""
+
+
+def find_exportables(paths: Iterable[Path]) -> list[Exportable]:
+    """Each path is a run folder, a parent of several, a table.json, or a folder with nothing but such tables."""
+    found: dict[Path, Exportable] = {}
+    for path in paths:
+        tables = [path] if path.is_file() else [] if runs_under(path) else sorted(path.rglob(layout.TABLE))
+        own = map(_read_table, tables) if tables else (Exportable.of(Run.read(run)) for run in find_runs([path]))
+        found |= {one.path.resolve(): one for one in own}
+    return list(found.values())
+
+
+def export(sources: Sequence[Exportable], name: str, folder: Path, with_advice: bool = True) -> Iterator[str]:
+    """Write the files, and yield what the user should know. If any table cannot be exported, nothing is written."""
+    current = []
+    for source in sources:
+        if source.run and is_outdated(source.run):
+            yield f"Left out {source.path}: the main table has changed since. Run the same command again."
+        else:
+            current.append(source)
+    texts, notes, advice = prepare_export(current, name, folder)
     for path, text in texts.items():
         write_text(folder / path, text)
         yield f"Wrote {folder / path}"
-        for run in (run for run in authors[path] if last_files[id(run)] == path):
-            notes = module.notes(run.table, texts) if module and name in registry.ENGINES else ()
-            yield from (f"  {note}" for note in (*_caveats(run), *notes))
-    if module and name in registry.FORMATS and with_advice:
-        advice = (
-            registry.exporter(run.table, name).advice(run.table, name) if name in registry.ENGINES else module.ADVICE
-            for own in authors.values()
-            for run in own
-        )
-        yield from (text.format(folder=shlex.quote(str(folder.resolve()))) for text in dict.fromkeys(advice))
+        yield from (f"  {note}" for note in notes[path])
+    if with_advice:
+        yield from (text.format(folder=shlex.quote(str(folder.resolve()))) for text in advice)
+
+
+def prepare_export(sources: Sequence[Exportable], name: str, folder: Path | None = None) -> Export:
+    """Where several tables share an engine's file, they are merged, and so is any such file in `folder`."""
+    module = None if name == RECORDING else _load_format(name)
+    texts, authors, is_engine = dict[str, str](), dict[str, list[Exportable]](), name in registry.ENGINES
+    for source in sources:
+        for path, text in (_files(module, name, source) if module else _recording(source)).items():
+            merged = getattr(registry.exporter(source.table, name), "merged", None) if is_engine else None
+            target = folder / path if folder else Path(path)
+            if merged and (path in texts or (folder and target.exists())):
+                text = merged(target, texts.get(path) or read_text(target), text)
+            elif path in texts:
+                raise InputError(
+                    f"{authors[path][0].path} and {source.path} would both be written to {target}. "
+                    "Export them to separate folders."
+                )
+            texts[path], authors[path] = text, [*authors.get(path, ()), source]
+    notes, advice = {path: list[str]() for path in texts}, []
+    for source, last_file in {one.path: (one, path) for path, own in authors.items() for one in own}.values():
+        notes[last_file] += _caveats(source)
+        if module and is_engine:
+            notes[last_file] += module.notes(source.table, texts)
+            advice.append(registry.exporter(source.table, name).advice(source.table, name))
+        elif module and name in registry.FORMATS:
+            advice.append(module.ADVICE)
+    return Export(texts, notes, list(dict.fromkeys(advice)))
+
+
+def _read_table(path: Path) -> Exportable:
+    if not native.is_native(content := read_json(path)):
+        raise InputError(f"{path} is not a {layout.TABLE} of kexp's. An engine's own file needs no export.")
+    table = native.decode(content, path)
+    if missing := [name for name in ("timer", "shapes", "settings") if name not in table.provenance]:
+        raise InputError(f"{path} lacks provenance.{missing[0]}, so an export cannot tell what it was tuned for")
+    return Exportable(path, table)
+
+
+def _recording(source: Exportable) -> dict[str, str]:
+    if not source.run:
+        raise InputError(f"--format {RECORDING} needs every trial, and {source.path} has only winners. Give its run.")
+    return {f"{source.run.name}.csv": recording_csv(source.run)}
 
 
 def _load_format(name: str) -> ModuleType:
@@ -65,10 +125,9 @@ def _load_format(name: str) -> ModuleType:
     return module
 
 
-def _files(module: ModuleType, name: str, run: Run) -> dict[str, str]:
-    table = run.table
+def _files(module: ModuleType, name: str, source: Exportable) -> dict[str, str]:
     with running_code_of(name):
-        files = module.files(table)
+        files = module.files(source.table)
     if not isinstance(files, Mapping) or not all(
         isinstance(path, str | Path) and isinstance(text, str) for path, text in files.items()
     ):
@@ -76,12 +135,12 @@ def _files(module: ModuleType, name: str, run: Run) -> dict[str, str]:
     for path in map(Path, files):
         if path.is_absolute() or ".." in path.parts or not path.name:
             raise InputError(
-                f"{run.folder} would be written to '{path}', which is not a file inside the folder of --to"
+                f"{source.path} would be written to '{path}', which is not a file inside the folder of --to"
             )
     return {str(Path(path)): text for path, text in files.items()}
 
 
-def _is_outdated(run: Run) -> bool:
+def is_outdated(run: Run) -> bool:
     """A follow-up run is outdated once the main table that it was tuned beside has changed."""
     folder = run.folder.resolve()
     if not run.is_follow_up or not (folder.parent / layout.MANIFEST).exists():
@@ -90,12 +149,13 @@ def _is_outdated(run: Run) -> bool:
     return not any(one.follows(run.manifest.identity, main) for one in tunings if folder.name == one.FOLLOW_UP)
 
 
-def _caveats(run: Run) -> Iterator[str]:
-    if run.label:
-        yield f"{run.label}."
-    if unconfirmed := sum(result.winner.verdict is None for result in run.results):
+def _caveats(source: Exportable) -> Iterator[str]:
+    figures = source.table.figures.values()
+    if label := LABELS.get(source.table.provenance["timer"]):
+        yield f"{label}."
+    if unconfirmed := sum("confirmed" in own and not own["confirmed"] and len(own) > 1 for own in figures):
         yield f"{unconfirmed} entries are the best so far, not yet confirmed in the finals."
-    if run.held:
-        yield f"{len(run.held)} entries are incumbents that were never timed."
-    if run.unsolved:
-        yield f"No entry for {'; '.join(format_pairs(row.case) for row in run.unsolved)}."
+    if untimed := sum(own.keys() == {"confirmed"} for own in figures):
+        yield f"{untimed} entries are incumbents that were never timed."
+    if source.run and source.run.unsolved:
+        yield f"No entry for {'; '.join(format_pairs(row.case) for row in source.run.unsolved)}."

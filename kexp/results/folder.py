@@ -17,7 +17,7 @@ def write_results(run: Run) -> str:
     """Returns the summary."""
     write_json(run.folder / layout.TABLE, run.table_json())
     write_text(run.folder / layout.RESULTS, results_csv([run]))
-    write_text(run.folder / layout.SUMMARY, summary := summarise(run))
+    write_summary(run.folder, summary := summarise(run))
     if run.provenance["strategy"] == "autotune":
         _write_choices(run)
     return summary
@@ -27,7 +27,7 @@ def write_sweep(parent: Path, runs: Sequence[Run], others: Sequence[tuple[str, s
     """Returns the overview. summary.md has each job's own summary after it."""
     overview = summarise_sweep(parent.resolve().name, runs, others)
     write_text(parent / layout.RESULTS, results_csv(runs, name_runs=True))
-    write_text(parent / layout.SUMMARY, "\n".join([overview, *(f"#{summarise(run)}" for run in runs)]))
+    write_summary(parent, "\n".join([overview, *(f"#{summarise(run)}" for run in runs)]))
     return overview
 
 
@@ -35,9 +35,15 @@ def write_suite(suite: Suite) -> str:
     """Returns the summary."""
     runs = suite.runs()
     write_text(suite.folder / layout.RESULTS, suite_csv(runs))
-    write_text(suite.folder / layout.SUMMARY, summary := suite_summary(suite, runs))
+    write_summary(suite.folder, summary := suite_summary(suite, runs))
     suite.write()
     return summary
+
+
+def write_summary(folder: Path, summary: str) -> None:
+    """Any report.html is of the earlier results. Logging writes it anew, as `kexp report` does."""
+    (folder / layout.HTML).unlink(missing_ok=True)
+    write_text(folder / layout.SUMMARY, summary)
 
 
 def suite_summary(suite: Suite, runs: Sequence[Run]) -> str:

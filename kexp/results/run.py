@@ -44,6 +44,10 @@ class Result:
         return trial.time_us if trial else None
 
     @property
+    def over_baseline(self) -> float | None:
+        return self.winner.baseline_us and self.winner.baseline_us / self.winner.time
+
+    @property
     def ceiling_share(self) -> float | None:
         return self.row.floor_us and self.row.floor_us / self.winner.time
 
@@ -92,6 +96,10 @@ class Run:
         """What must be said wherever these times are shown."""
         return LABELS.get(self.manifest.timer)
 
+    @property
+    def baseline_name(self) -> str:
+        return str(self.provenance.get("baseline") or "baseline()")
+
     @cached_property
     def standings(self) -> Standings:
         return Standings(self.trials)
@@ -126,6 +134,11 @@ class Run:
         """The geometric mean of the gains, over the cases that were asked for."""
         gains = [result.gain.ratio for result in self.results if result.gain and not result.row.added]
         return geometric_mean(gains) if gains else None
+
+    @property
+    def mean_over_baseline(self) -> float | None:
+        ratios = [result.over_baseline for result in self.results if result.over_baseline and not result.row.added]
+        return geometric_mean(ratios) if ratios else None
 
     def outcome_of(self, searched: Trial) -> Trial:
         """A search trial, or else the trial in which its config failed later on the same case."""

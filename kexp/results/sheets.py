@@ -3,20 +3,21 @@
 A journal may hold hundreds of thousands, so rows are made one at a time, from cells that each case and config share.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from kexp.core.cells import ABSENT, csv_cell, unexplained_gap
-from kexp.core.manifest import Row
 from kexp.core.point import Point, without_none
 from kexp.core.trial import Resources, Timer, Trial
-from kexp.results.run import Result, Run
+from kexp.results.run import Run
+from kexp.results.speedups import outcomes
 from kexp.results.tabular import csv_text
 
 FOR_PEOPLE = ("status", "time_us", "baseline", "baseline_us", "speedup", "winner", "incumbent", "timer", "error")
+# These come last, since programs may read the first release's columns by their places.
+COMPARISONS = ("phase", "incumbent_us", "over_incumbent", "baseline_name", "over_baseline")
 
 
 class Sheet(NamedTuple):
@@ -57,7 +58,7 @@ def results_csv(runs: Sequence[Run], name_runs: bool = False) -> str:
 def results_sheet(
     runs: Sequence[Run], name_runs: bool = False, cell: Callable[[Any], Any] = lambda value: value
 ) -> Sheet:
-    """Every config on every case: the winner, then the others by time."""
+    """Every config on every case, in the order of `outcomes`."""
     cases, configs, metrics = _point_columns([trial for run in runs for trial in run.trials], cell, len(runs) == 1)
     own = [Point(without_none(run.provenance["settings"])) for run in runs]
     serves = any(run.manifest.timer is Timer.SERVING for run in runs)
@@ -68,29 +69,35 @@ def results_sheet(
     def rows() -> Iterator[list[Any]]:
         for run, its_settings in zip(runs, own, strict=True):
             results = {result.row.case: result for result in run.results}
+            timer, baseline_name = str(run.manifest.timer), cell(run.baseline_name)
             for row in run.manifest.rows:
                 first, last = [cell(run.name)] * name_runs + cases.cells(row.case), settings.cells(its_settings)
-                for trial, outcome in _outcomes(run, row, results.get(row.case), cell):
-                    own_cells = configs.cells(trial.config) + outcome + metrics.cells(trial.metrics)
-                    yield [*first, *own_cells, *last, *(trial.resources or [None] * len(usage))]
+                for outcome in outcomes(run, row, results.get(row.case)):
+                    trial, baseline_us = outcome.trial, outcome.baseline_us or outcome.incumbent_us
+                    yield [
+                        *first,
+                        *configs.cells(trial.config),
+                        str(trial.status),
+                        trial.time_us,
+                        baseline_us and ("baseline()" if outcome.baseline_us else "incumbent"),
+                        baseline_us,
+                        outcome.over(baseline_us),
+                        int(outcome.is_winner),
+                        int(trial.config == row.incumbent),
+                        timer,
+                        outcome.error and cell(outcome.error),
+                        *metrics.cells(trial.metrics),
+                        *last,
+                        *(trial.resources or [None] * len(usage)),
+                        str(trial.phase),
+                        outcome.incumbent_us,
+                        outcome.over(outcome.incumbent_us),
+                        outcome.baseline_us and baseline_name,
+                        outcome.over(outcome.baseline_us),
+                    ]
 
     points = [*["run"] * name_runs, *cases.titles, *configs.titles]
-    return Sheet([*points, *FOR_PEOPLE, *metrics.titles, *settings.titles, *usage], rows())
-
-
-def _outcomes(
-    run: Run, row: Row, result: Result | None, cell: Callable[[Any], Any]
-) -> Iterator[tuple[Trial, list[Any]]]:
-    """Each config's last trial on the case, with its cells of FOR_PEOPLE."""
-    standing, winner, timer = run.standings[row.case], result and result.winner.config, str(run.manifest.timer)
-    baseline_us = result and (result.winner.baseline_us or result.incumbent_us)
-    baseline = ["baseline()" if result and result.winner.baseline_us else "incumbent", cell(baseline_us)]
-    trials = standing.latest.values()
-    for trial in sorted(trials, key=lambda trial: (trial.config != winner, trial.time_us or math.inf)):
-        time_us, error = trial.time_us, f"breaks {'; '.join(trial.unmet)}" if trial.unmet else trial.error
-        against = [*baseline, round(baseline_us / time_us, 4)] if baseline_us and time_us else [None] * 3
-        roles = [int(trial.config == winner), int(trial.config == row.incumbent)]
-        yield trial, [str(trial.status), time_us, *against, *roles, timer, error and cell(error)]
+    return Sheet([*points, *FOR_PEOPLE, *metrics.titles, *settings.titles, *usage, *COMPARISONS], rows())
 
 
 def _point_columns(

@@ -29,7 +29,7 @@ SHOWN = {
     "ceiling_share": ("of ceiling", "{:.0%}"),
     "speedup": ("over baseline", "{:.3g}x"),
 }
-COLUMNS = (*SHOWN, "baseline_us", "config", "status", "timer", "error")
+COLUMNS = (*SHOWN, "baseline_us", "config", "status", "timer", "error", "baseline_name")
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,7 @@ def _figures(run: Run, result: Result, time_us: float) -> Record:
             "ceiling_share": row.floor_us and round(row.floor_us / time_us, 4),
             "speedup": baseline_us and float(f"{baseline_us / time_us:.4g}"),
             "baseline_us": baseline_us,
+            "baseline_name": baseline_us and run.baseline_name,
             "config": format_pairs(result.winner.config),
             "status": "ok",
         }

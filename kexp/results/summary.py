@@ -11,6 +11,7 @@ from kexp.results.retimed import stale_entries
 from kexp.results.run import Result, Run
 from kexp.results.serving_findings import serving_findings
 from kexp.results.serving_summary import serving_blocks, shown_metrics
+from kexp.results.speedups import drift_note
 from kexp.results.suite import suite_table
 from kexp.results.tabular import escape, markdown
 
@@ -73,7 +74,7 @@ def _winners(run: Run) -> str:
         "best config": [run.values_of(result.winner.config) for result in run.results],
         **{title: [f"{value:,.1f}" for value in values] for title, values in figures.items()},
         "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
-        "over baseline": [_over_baseline(result) for result in run.results],
+        f"over {_baseline(run)}": [_over_baseline(result) for result in run.results],
         "of ceiling": [f"{result.ceiling_share:.0%}" if result.ceiling_share else "" for result in run.results],
         "registers / spills / shared KiB / occupancy": [_resources(result) for result in run.results],
     }
@@ -98,7 +99,11 @@ def _gain(result: Result) -> str:
 
 
 def _over_baseline(result: Result) -> str:
-    return f"{result.winner.baseline_us / result.winner.time:.2f}x" if result.winner.baseline_us else ""
+    return f"{result.over_baseline:.2f}x" if result.over_baseline else ""
+
+
+def _baseline(run: Run) -> str:
+    return str(run.provenance.get("baseline") or "baseline")
 
 
 def _resources(result: Result) -> str:
@@ -111,6 +116,8 @@ def _resources(result: Result) -> str:
 def _findings(run: Run) -> Iterator[str]:
     if run.mean_gain and run.manifest.knobs:
         yield f"- Gain over the incumbent: {run.mean_gain:.3f}x (geometric mean)."
+    if run.mean_over_baseline and run.manifest.knobs:
+        yield f"- Over {escape(_baseline(run))}: {run.mean_over_baseline:.2f}x (geometric mean)."
     if gaps := run.manifest.gaps:
         added = sum(row.added for row in run.manifest.rows)
         worst = "a config that fails" if gaps.worst_loss is None else f"{gaps.worst_loss:.1%}"
@@ -132,6 +139,8 @@ def _findings(run: Run) -> Iterator[str]:
     elif lead := max(map(_unconfirmed_lead, run.results), default=0.0):
         advice = "More timing.rounds, with fresh=true, may settle it."
         yield f"- An incumbent was kept against a rival that looked {lead:.2f}x as fast, within the noise. {advice}"
+    if drift := drift_note(run):
+        yield f"- {drift}"
     yield from (f"- **{disturbance}.** Times may be off." for disturbance in run.manifest.disturbances)
     if any(row.retimed for row in run.manifest.rows):
         stale = [f"- **{line}.**" for line in stale_entries(run)]

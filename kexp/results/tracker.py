@@ -1,11 +1,13 @@
 """MLflow in a process of its own: it takes seconds to import and to open, which can pass while the job runs."""
 
 import atexit
+import shlex
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from kexp.core import events
 from kexp.core.errors import KexpError
 from kexp.core.processes import HelperProcess
 from kexp.results.store import Store, mlflow_environment
@@ -21,9 +23,9 @@ class Tracker:
         self._unread = 0
         atexit.register(self.stop)
 
-    def log(self, folder: Path) -> bool:
-        """Bring the store up to date with a run folder. Returns whether there was anything new."""
-        return bool(self._call("log", folder.absolute()))
+    def log(self, folder: Path, leave_report: bool = False) -> bool:
+        """Bring the store up to date with a run folder, or with a group's. Returns whether there was anything new."""
+        return bool(self._call("log", folder.absolute(), leave_report))
 
     def start_on(self, folder: Path) -> None:
         """Have the cases of a job that is nearly done logged meanwhile. `log` finishes that, and reports trouble."""
@@ -58,3 +60,11 @@ class Tracker:
 def tracker_for(store: Store) -> Tracker:
     """One for all the jobs of a sweep."""
     return Tracker(store)
+
+
+def track(folder: Path) -> None:
+    """Log what a command has just written, and leave its report.html there. A failure costs only a warning."""
+    try:
+        tracker_for(Store.from_environment()).log(folder, leave_report=True)
+    except KexpError as error:
+        events.warning(f"{error}\nNothing is lost. To log it later: kexp ui --log-only {shlex.quote(str(folder))}")

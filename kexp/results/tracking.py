@@ -1,47 +1,34 @@
-"""A run folder in MLflow: a run for the job, and a child for each case with its trials as a table.
+"""Run folders in MLflow: a run for each group of jobs, for each job, and for each case with its trials as a table.
 
 A run for each trial would take minutes. Everything is read from the folder, so a run can be logged at any time.
 """
 
-import hashlib
-import json
 import logging
 import re
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import pandas as pd
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
 
 from kexp.core import layout
-from kexp.core.errors import InputError
-from kexp.core.folder import is_inside
-from kexp.core.point import format_pairs
-from kexp.core.trial import Timer
-from kexp.results import plots
-from kexp.results.run import Result, Run
-from kexp.results.sheets import results_sheet
+from kexp.core.files import write_text
+from kexp.results.group import Group, read_run
+from kexp.results.mlflow_runs import PARENT_TAG, MlflowRuns, digest
+from kexp.results.review import html, titles
+from kexp.results.review.drawing import drawing
+from kexp.results.review.pages import Page, group_page, has_own_page, job_page, job_pages
+from kexp.results.run import Run
+from kexp.results.saved_view import RUN_TAG
 from kexp.results.store import SQLITE, Store
-from kexp.results.suite import Suite, records, summarise_suite
-from kexp.results.summary import summarise
 
-RUN_TAG = "kexp.run"
 STATE_TAG = "kexp.state"  # set last, so that a logging that was cut short is done again
-RESULTS_TAG = "kexp.results"
-PARENT_TAG = "mlflow.parentRunId"
-EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI shows its pages for GenAI
-TRIALS = "trials.json"
-# What `log_table` would set, after three more trips to the store. It makes the UI show the file as a table.
-TABLE_TAG = {"mlflow.loggedArtifacts": json.dumps([{"path": TRIALS, "type": "table"}])}
-MAX_NOTE = 5000
+FOLDER_TAG = "kexp.folder"
 
 
 def serve(connection: Connection) -> None:
@@ -66,170 +53,107 @@ class Records:
         with self._lock():
             if store.file and not store.file.exists():
                 _create(store.file)
+            artifacts = (store.file.parent / "mlartifacts").as_uri() if store.file else None
             self._client = MlflowClient(store.uri)
-            self._experiment = self._open_experiment()
+            self._runs = MlflowRuns(self._client, store.experiment, artifacts)
 
     def experiment_id(self) -> str:
-        return self._experiment
+        return self._runs.experiment_id
 
-    def log(self, folder: Path) -> bool:
-        if (folder / layout.SUITE).exists():
-            return self._log_suite(Suite.read(folder))
-        _refuse_links(folder, folder)
-        run = Run.read(folder)
-        # Stores hold this hash, so it must not change when a row gains a field.
-        rows = [[row.case, row.key, row.incumbent, row.floor_us, row.added] for row in run.manifest.rows]
-        state = _digest(json.dumps([len(run.trials), rows, run.manifest.finished]))
-        with self._lock():
-            parent, logged_state = self._find_or_create(run)
-            if logged_state == state:
-                return False
-            self._log_results(parent, run)
-            self._log_job(parent, run)
-            self._client.set_terminated(parent, "FAILED" if run.unsolved else "FINISHED")
-            self._client.set_tag(parent, STATE_TAG, state)
-        return True
+    def log(self, folder: Path, leave_report: bool) -> bool:
+        if (folder / layout.MANIFEST).exists():
+            run = read_run(folder, folder)
+            is_new = has_own_page(run) and self._log_job(run)[1]
+        else:
+            is_new = self._log_group(Group.read(folder))
+        if leave_report:
+            write_text(folder / layout.HTML, html.report_of(folder))
+        return is_new
 
     def log_ahead(self, folder: Path) -> None:
-        run = Run.read(folder)
-        with self._lock():
-            self._log_results(self._find_or_create(run)[0], run)
+        """The cases and the pictures, which take most of the time."""
+        page = job_page(run := Run.read(folder))
+        with self._lock(), drawing([page]) as png_of:
+            logged = self._find(run.manifest.id) or self._create_job(run, page)
+            self._runs.write_children(logged.info.run_id, page, logged.info.run_name)
+            for plot in page.plots.values():
+                png_of(plot)
 
-    def _log_results(self, parent: str, run: Run) -> None:
-        """The cases and the pictures, which take most of the time. What is logged already is left as it is."""
-        sheet = results_sheet([run])
-        trials = pd.DataFrame(sheet.rows, columns=sheet.columns)
-        if self._client.get_run(parent).data.tags.get(RESULTS_TAG) == (state := _digest(trials.to_json())):
-            return
-        with plots.drawing(run, trials) as pictures, TemporaryDirectory() as drafts:
-            self._log_cases(parent, run, trials)
-            for name, png in pictures:
-                Path(drafts, f"{name}.png").write_bytes(png)
-            self._client.log_artifacts(parent, drafts)
-        self._client.set_tag(parent, RESULTS_TAG, state)
-
-    def _log_suite(self, suite: Suite) -> bool:
-        """A run with the suite's table, and a child for each of its rows."""
-        for name in ("", *suite.jobs):
-            _refuse_links(suite.folder / name, suite.folder)
-        runs = suite.runs()
-        rows = records(runs)
+    def _log_job(self, run: Run, name: str | None = None) -> tuple[Any, bool]:
+        """The job's run in the store, and whether anything was new."""
+        # Stores hold this hash, so it must not change when a row gains a field.
+        rows = [[row.case, row.key, row.incumbent, row.floor_us, row.added] for row in run.manifest.rows]
+        state = digest([len(run.trials), rows, run.manifest.finished])
         with self._lock():
-            for unfinished in self._tagged(RUN_TAG, suite.id):
-                if STATE_TAG in unfinished.data.tags:
-                    return False
-                for logged in (*self._tagged(PARENT_TAG, unfinished.info.run_id), unfinished):
-                    self._client.delete_run(logged.info.run_id)
-            where = ", ".join(dict.fromkeys(map(_where, runs)))
-            note = {"mlflow.note.content": summarise_suite(suite, runs)[:MAX_NOTE]}
-            parent = self._create_run(f"{suite.folder.name} suite ({where})", {RUN_TAG: suite.id, **TABLE_TAG, **note})
-            self._client.log_text(parent, pd.DataFrame(rows).to_json(orient="split", index=False), TRIALS)
-            self._log_files(parent, suite.folder)
-            for row in (row for row in rows if row.get("sample", 1) == 1):
-                child = self._create_run(f"{row['source']} {row['parameters']}", {PARENT_TAG: parent})
-                texts = {key: value for key, value in row.items() if isinstance(value, str)}
-                prefix = "interpreter_" * (row["timer"] == Timer.INTERPRETER)
-                self._log_batch(child, {prefix + key: row[key] for key in row.keys() - texts.keys()}, texts, {})
-                self._client.set_terminated(child, "FINISHED" if row["status"] == "ok" else "FAILED")
-            self._client.set_terminated(parent)
-            self._client.set_tag(parent, STATE_TAG, suite.id)
-        return True
+            logged = self._find(run.manifest.id)
+            if logged and logged.data.tags.get(STATE_TAG) == state:
+                return logged, False
+            page = job_page(run, name)
+            logged = logged or (
+                self._runs.create(page, {RUN_TAG: run.manifest.id}) if name else self._create_job(run, page)
+            )
+            run_id = self._write(logged, replace(page, name=logged.info.run_name), run.folder, state)
+        return self._client.get_run(run_id), True
+
+    def _create_job(self, run: Run, page: Page) -> Any:
+        """If the start of its name would look like another job's, it leads with what that one lacks."""
+        pattern = re.sub(r"[^A-Za-z0-9 ]", "_", page.name[: titles.SHOWN])  # `_` stands for any character
+        alike = self._runs.search(f"attributes.run_name LIKE '{pattern}%' and tags.`{RUN_TAG}` != ''", most=1)
+        name = titles.leading_with_difference(titles.words_of(run), [other.info.run_name for other in alike])
+        return self._runs.create(replace(page, name=name), {RUN_TAG: run.manifest.id})
+
+    def _log_group(self, group: Group) -> bool:
+        if not group.runs:
+            return False
+        named = zip(group.runs, titles.names_among(group.runs), strict=True)
+        # The first release gave a suite's benchmarks pages, if `kexp ui` logged them.
+        own = [(run, name) for run, name in named if has_own_page(run) or self._find(run.manifest.id)]
+        jobs = [self._log_job(run, name) for run, name in own]
+        states = [group.summary, *(job.data.tags[STATE_TAG] + job.data.tags[RUN_TAG] for job, _ in jobs)]
+        state = group.suite.id if group.suite else digest(states)
+        with self._lock():
+            logged = self._find(group.suite.id) if group.suite else self._parent_of([job for job, _ in jobs], group)
+            if is_new := not (logged and logged.data.tags.get(STATE_TAG) == state):
+                page = group_page(group)
+                own_id = group.suite.id if group.suite else f"{group.kind}-{group.runs[0].manifest.id}"
+                logged = logged or self._find(own_id) or self._runs.create(page, {RUN_TAG: own_id})
+                parent = self._write(logged, page, group.folder, state, job_pages(group))
+            else:
+                parent = logged.info.run_id
+            for (job, _), (_, name) in zip(jobs, own, strict=True):
+                if job.data.tags.get(PARENT_TAG) != parent:
+                    self._client.set_tag(job.info.run_id, PARENT_TAG, parent)
+                if is_new and job.info.run_name != name:
+                    self._client.update_run(job.info.run_id, name=name[:250])
+        return is_new or any(is_new_job for _, is_new_job in jobs)
+
+    def _parent_of(self, jobs: Sequence[Any], group: Group) -> Any:
+        """A sweep keeps its page when more jobs extend it."""
+        for run_id in dict.fromkeys(job.data.tags[PARENT_TAG] for job in jobs if PARENT_TAG in job.data.tags):
+            for parent in self._runs.search(
+                f"attributes.run_id = '{run_id}' and tags.`{RUN_TAG}` LIKE '{group.kind}-%'"
+            ):
+                return parent
+        return None
+
+    def _write(self, logged: Any, page: Page, folder: Path, state: str, jobs: Sequence[Page] = ()) -> str:
+        with drawing([page, *jobs]) as png_of:
+            run_id = self._runs.ready_for(page, logged)
+            self._runs.write_children(run_id, page, page.name if (folder / layout.MANIFEST).exists() else "")
+            self._runs.write(run_id, page, png_of, html.render([page, *jobs], png_of))
+        self._client.set_tag(run_id, FOLDER_TAG, str(folder))
+        self._client.set_tag(run_id, STATE_TAG, state)
+        return run_id
+
+    def _find(self, own_id: str) -> Any:
+        return next(iter(self._runs.tagged(RUN_TAG, own_id)), None)
 
     def _lock(self) -> AbstractContextManager[object]:
         """Processes that create one store at once break it for good, and SQLite has one writer anyway."""
         return FileLock(f"{self._store.file}.lock") if self._store.file else nullcontext()
 
-    def _open_experiment(self) -> str:
-        found = self._client.get_experiment_by_name(self._store.experiment)
-        if found is None:
-            artifacts = self._store.file and (self._store.file.parent / "mlartifacts").as_uri()
-            return str(self._client.create_experiment(self._store.experiment, artifacts, EXPERIMENT_TAGS))
-        if found.lifecycle_stage == "deleted":
-            self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id)
-
-    def _find_or_create(self, run: Run) -> tuple[str, str | None]:
-        for found in self._tagged(RUN_TAG, run.manifest.id):
-            return found.info.run_id, found.data.tags.get(STATE_TAG)
-        return self._create_run(_title(run), {RUN_TAG: run.manifest.id}), None
-
-    def _log_job(self, parent: str, run: Run) -> None:
-        facts = run.provenance
-        plain = {name: value for name, value in facts.items() if not isinstance(value, dict) and value is not None}
-        params = {**plain, **facts["sharding"], **facts["shapes"], **facts["settings"], "timer": run.manifest.timer}
-        totals = {
-            "configs": len({trial.config for trial in run.searched}),
-            "trials": len(run.searched),
-            "failed_trials": sum(not trial.ok for trial in run.searched),
-            "gain": run.mean_gain,
-            "wall_s": run.manifest.wall_s,
-            "worst_loss_between_keys": run.manifest.gaps and run.manifest.gaps.worst_loss,
-        }
-        tags = {"mlflow.note.content": summarise(run)[:MAX_NOTE], "kexp.folder": str(run.folder)}
-        # A param cannot change, and a resumed run may come from a newer kexp or under another label.
-        logged = self._client.get_run(parent).data.params
-        self._log_batch(parent, totals, {name: v for name, v in params.items() if _key(name) not in logged}, tags)
-        self._client.log_dict(parent, run.table_json(), layout.TABLE)
-        self._log_files(parent, run.folder)
-
-    def _log_files(self, run_id: str, folder: Path) -> None:
-        for path in (folder / name for name in (layout.EXPERIMENT, layout.SUMMARY, layout.RESULTS)):
-            if path.is_file() and is_inside(path, folder):
-                self._client.log_artifact(run_id, str(path))
-
-    def _log_cases(self, parent: str, run: Run, trials: pd.DataFrame) -> None:
-        logged = {child.info.run_id: child.data.tags.get(RESULTS_TAG) for child in self._tagged(PARENT_TAG, parent)}
-        current = set()
-        results = {result.row.case: result for result in run.results}
-        first = 0
-        for row in run.manifest.rows:
-            standing = run.standings[row.case]
-            own, first = trials.iloc[first : (end := first + len(standing.latest))], end
-            result, table = results.get(row.case), _for_the_ui(own).to_json(orient="split", index=False)
-            name, metrics = f"{format_pairs(row.case)} {_title(run)}".strip(), _metrics(run, result)
-            current.add(state := _digest(json.dumps([name, metrics, table])))
-            if state not in logged.values():
-                child = self._create_run(name, {PARENT_TAG: parent, **TABLE_TAG})
-                self._client.log_text(child, table, TRIALS)
-                self._client.set_terminated(child, "FINISHED" if result else "FAILED")
-                params = {**row.case, **(result.winner.config if result else {}), "timer": run.manifest.timer}
-                self._log_batch(child, metrics, params, {RESULTS_TAG: state})
-        # A param cannot change, and a case's params are its winner.
-        for outdated in (child for child, state in logged.items() if state not in current):
-            self._client.delete_run(outdated)
-
-    def _tagged(self, tag: str, value: str) -> Iterable[Any]:
-        runs: Iterable[Any] = self._client.search_runs(
-            [self._experiment], f"tags.`{tag}` = '{value}'", max_results=20000
-        )
-        return runs
-
-    def _create_run(self, name: str, tags: dict[str, str]) -> str:
-        return str(self._client.create_run(self._experiment, tags=tags, run_name=name[:250]).info.run_id)
-
-    def _log_batch(
-        self, run_id: str, metrics: Mapping[str, float | None], params: Mapping[str, object], tags: Mapping[str, str]
-    ) -> None:
-        now = int(time.time() * 1000)
-        self._client.log_batch(
-            run_id,
-            [Metric(name, value, now, 0) for name, value in metrics.items() if value is not None],
-            [Param(name, text) for name, text in {_key(k): str(v)[:500] for k, v in params.items()}.items()],
-            [RunTag(name, value) for name, value in tags.items()],
-        )
-
 
 _records = cache(Records)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _refuse_links(folder: Path, root: Path) -> None:
-    for path in (folder / name for name in (layout.MANIFEST, layout.JOURNAL, layout.SUITE)):
-        if not is_inside(path, root):
-            raise InputError(f"{path} is a link that leads out of {root}")
 
 
 def _create(file: Path) -> None:
@@ -239,33 +163,3 @@ def _create(file: Path) -> None:
         leftover.unlink(missing_ok=True)
     MlflowClient(f"{SQLITE}{draft}").search_experiments()
     draft.replace(file)
-
-
-def _title(run: Run) -> str:
-    """The run list shows little but the start of each name, so the model and its sharding come first."""
-    kernel = run.provenance["kernel"]
-    name = f"{run.name.removeprefix(f'{kernel}-')} {kernel}" if run.name.startswith(f"{kernel}-") else run.name
-    return f"{name} ({_where(run)})"
-
-
-def _where(run: Run) -> str:
-    return str(run.provenance["device"] if run.manifest.timer in (Timer.GPU, Timer.SERVING) else run.manifest.timer)
-
-
-def _for_the_ui(trials: pd.DataFrame) -> pd.DataFrame:
-    """The UI shows empty cells under a name with a dot."""
-    trials = trials.dropna(axis=1, how="all").filter(regex=r"^(?!kernel\.|workload\.)")  # the params have the settings
-    short = [name.partition(".")[2] or name for name in trials]
-    names = short if len(set(short)) == len(short) else list(trials)
-    return trials.set_axis([name.replace(".", "_") for name in names], axis=1)
-
-
-def _metrics(run: Run, result: Result | None) -> dict[str, float]:
-    figures = result.figures() if result else {}
-    # Under the same name, MLflow would chart an interpreter's time beside a GPU's.
-    prefix = "interpreter_" if run.manifest.timer is Timer.INTERPRETER else ""
-    return {prefix + name: value for name, value in figures.items()}
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[^\w .:-]", "_", name)

@@ -19,11 +19,6 @@ HOST = "127.0.0.1"
 USUAL_PORT = 5000
 
 
-def runs_page(server: str, experiment_id: str) -> str:
-    """The link to an experiment's runs. Without its query, the UI opens on an empty page of traces."""
-    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-
-
 @contextmanager
 def serving(store: Store, port: int | None) -> Iterator[tuple[str, Connection]]:
     """The server's address, once it answers, and a connection that becomes readable if it ends."""

@@ -22,7 +22,7 @@ IDLE_SAMPLE = 128
 
 class Plan:
     def __init__(self, experiment: Experiment, bench: Bench, tables: GivenTables) -> None:
-        self.experiment, self._tables = experiment, tables
+        self.experiment, self.tables = experiment, tables
         facts = {case: bench.survey(case) for case in experiment.cases}
         space, only = experiment.space, None
         if (own := bench.description.own_space) and (not space.knobs or experiment.search.strategy == "autotune"):
@@ -61,7 +61,7 @@ class Plan:
         key = case if facts.key is None else facts.key
         floor_us = self.experiment.hardware.floor_us(facts.flops, facts.bytes)
         incumbent = self._incumbent(case, key, facts)
-        retimed = self._entry(self._tables.retimed, {**case, **key}, incumbent or Point())
+        retimed = self._entry(self.tables.retimed, {**case, **key}, incumbent or Point())
         return Row(case, key, incumbent, floor_us, moved_bytes=facts.bytes, retimed=retimed)
 
     def trials_for(self, base: Config) -> dict[Config, list[Case]]:
@@ -82,7 +82,7 @@ class Plan:
         default = next((config for config in defaults if config is not None), Point())
         choices = [
             config
-            for config in (self._entry(self._tables.incumbent, {**case, **key}, default), *defaults)
+            for config in (self._entry(self.tables.incumbent, {**case, **key}, default), *defaults)
             if config is not None
         ]
         return next(

@@ -34,6 +34,8 @@ class Finished:
     folder: Path = Path()
     jobs: list[Path] = field(default_factory=list)
     """The folders of the jobs that were started."""
+    is_tracked: bool = False
+    """Whether the jobs of a step are to be logged to MLflow, which is left to the caller."""
 
 
 def run_command(options: RunOptions) -> Finished:

@@ -4,7 +4,6 @@ import uuid
 
 from kexp.config.composer import Composer
 from kexp.core import events, layout
-from kexp.core.errors import KexpError
 from kexp.core.folder import CONTENTS, locked, runs_under, set_aside
 from kexp.jobs.job import Job
 from kexp.results.folder import write_suite, write_sweep
@@ -12,12 +11,12 @@ from kexp.results.roster import NOT_STARTED, JobNote, record_jobs
 from kexp.results.run import Run
 from kexp.results.store import Store
 from kexp.results.suite import Suite
-from kexp.results.tracker import tracker_for
+from kexp.results.tracker import track, tracker_for
 from kexp.sweeps.command import Finished
 from kexp.sweeps.launchers import launch
 from kexp.sweeps.task import Outcome, Task
 
-OWN_FILES = (layout.SUMMARY, layout.RESULTS, layout.SWEEP)
+OWN_FILES = (layout.SUMMARY, layout.RESULTS, layout.HTML, layout.SWEEP)
 
 
 class Sweep:
@@ -31,19 +30,24 @@ class Sweep:
         if all(job.dry_run for job in self._real):
             return Finished(max(self._task.run(number).status for number in range(len(names))), self._parent)
         is_new = not (self._parent / layout.LOCK).exists()
+        is_tracked = any(job.tracking for job in self._real)
         with locked(self._parent):
             self._make_room(is_new)
             if self._is_suite:
                 self._start_anew_if_finished()
             else:
                 record_jobs(self._parent, dict.fromkeys(names, NOT_STARTED))
+            if logs_itself := is_tracked and not self._is_step:
+                tracker_for(Store.from_environment())  # it starts while the jobs run
             outcomes = dict(zip(names, launch(self._task, composer, overrides), strict=True))
             summary = self._end_suite(outcomes) if self._is_suite else self._end_sweep(outcomes)
+            if logs_itself and runs_under(self._parent):
+                track(self._parent)
         if not self._is_step:
             events.result(summary)
         events.result(f"The runs are in {self._parent}")
         folders = [self._parent / name for name, outcome in outcomes.items() if self._is_suite or not outcome.note]
-        return Finished(max(outcome.status for outcome in outcomes.values()), self._parent, folders)
+        return Finished(max(outcome.status for outcome in outcomes.values()), self._parent, folders, is_tracked)
 
     def _make_room(self, is_new: bool) -> None:
         """Move aside a single run, or the user's own files, that the sweep's summary and results would overwrite."""
@@ -55,8 +59,6 @@ class Sweep:
         if (self._parent / layout.SUITE).exists() and not self._is_step:
             sibling = set_aside(self._parent, (*OWN_FILES, layout.SUITE, *Suite.read(self._parent).jobs))
             events.status(f"The suite's last results have moved to {sibling}")
-        if any(job.tracking for job in self._real):
-            tracker_for(Store.from_environment())  # it starts while the jobs run
 
     def _end_sweep(self, outcomes: dict[str, Outcome]) -> str:
         folders = [
@@ -71,10 +73,4 @@ class Sweep:
 
     def _end_suite(self, outcomes: dict[str, Outcome]) -> str:
         jobs = {name: outcome.note or None for name, outcome in outcomes.items()}
-        summary = write_suite(Suite(self._parent, uuid.uuid4().hex, jobs, any(one.status for one in outcomes.values())))
-        if any(job.tracking for job in self._real):
-            try:
-                tracker_for(Store.from_environment()).log(self._parent)
-            except KexpError as error:
-                events.warning(f"{error}\nNothing is lost. `kexp ui --log-only` logs the suite later.")
-        return summary
+        return write_suite(Suite(self._parent, uuid.uuid4().hex, jobs, any(one.status for one in outcomes.values())))

@@ -72,6 +72,8 @@ class Worker:
         own_space, labels = None, {}
         if self._target:
             own_space, labels = self._target.own_space(), self._target.labels(self._kernel)
+        if self._autotunes and not self._source.has("baseline"):
+            labels["baseline"] = "reference"
         if self._kernel.is_capture:
             versions["kernel_hash"] = labels["target_hash"]
             labels |= self._bind("labels", (), Point())()

@@ -58,6 +58,7 @@ def parse_kernel(fields: Fields, folder: Path) -> Kernel | None:
         wants_follow_up=bool(engine and follow_up and fields.flag(follow_up)),
         file_hashes=Point({key: _file_hash(path, fields.name(key)) for key, path in files.items()}),
         is_capture=outline.capture,
+        baseline_name=outline.baseline,
     )
 
 
