@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kexp.core.point import format_pairs
 from kexp.core.trial import Status, Timer
-from kexp.results.run import Run
+from kexp.results.run import Result, Run
 from kexp.results.suite import Suite, suite_page
 from kexp.results.tabular import escape, markdown
 
@@ -23,8 +23,13 @@ class KernelTime(NamedTuple):
         counts = [run.provenance["launches"][result.row.case["launch"]] for result in run.results]
         pairs = list(zip(counts, run.results, strict=True))
         tuned_us = sum(count * result.winner.time for count, result in pairs)
-        captured_us = sum(count * (result.incumbent_us or result.winner.time) for count, result in pairs)
+        captured_us = sum(count * _captured_us(result) for count, result in pairs)
         return cls(run, sum(counts), tuned_us, captured_us)
+
+
+def _captured_us(result: Result) -> float:
+    """The paired gain cancels drift, which the ratio of two medians does not."""
+    return result.winner.time * result.gain.ratio if result.gain else result.incumbent_us or result.winner.time
 
 
 def is_capture(runs: Sequence[Run]) -> bool:

@@ -15,6 +15,7 @@ from kexp.core import layout
 from kexp.results import saved_view
 from kexp.results.review.pages import Page
 from kexp.results.review.plots import Plot
+from kexp.results.saved_view import MAX_TAG
 
 PARENT_TAG = "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
@@ -22,7 +23,6 @@ TABLES_TAG = "mlflow.loggedArtifacts"  # it makes the UI show a file as a table;
 COMMAND_TAG = "kexp.command"
 CONTENT_TAG = "kexp.results"
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # or the UI shows its pages for GenAI
-MAX_TAG = 5000
 
 
 def digest(content: object) -> str:
@@ -75,11 +75,12 @@ class MlflowRuns:
         """A child that is logged already is left as it is, and one that has changed is replaced."""
         children = (child for child in self.tagged(PARENT_TAG, parent) if saved_view.RUN_TAG not in child.data.tags)
         logged = {child.data.tags.get(CONTENT_TAG, child.info.run_id): child.info for child in children}
-        for child in page.children:
+        for place, child in enumerate(page.children):
             state = digest([child.name, _params(child), child.metrics, child.grids])
             if not (info := logged.pop(state, None)):
                 name = f"{child.name} {suffix}".strip()[:250]
-                info = self.client.create_run(self.experiment_id, child.started_ms, {PARENT_TAG: parent}, name).info
+                started_ms = child.started_ms - place  # the UI lists children by their starts, the latest first
+                info = self.client.create_run(self.experiment_id, started_ms, {PARENT_TAG: parent}, name).info
                 self._upload(info.run_id, child, {})
                 self._log_batch(info.run_id, child, {CONTENT_TAG: state})
             if info.end_time != child.ended_ms:

@@ -7,12 +7,12 @@ from typing import Any
 KEY = "kexp"
 TAG = f"mlflow.sharedViewState.{KEY}"
 RUN_TAG = "kexp.run"  # jobs and groups have it, and cases do not
-MAX_CHARTS = 12  # older servers allow a tag 5,000 characters
+MAX_TAG = 5000  # the characters that older servers allow
 COLUMNS = {
-    "attributes.`Run Name`": 320,
-    "params.`kernel`": 110,
-    "params.`model`": 125,
-    "params.`sharding`": 85,
+    "attributes.`Run Name`": 270,
+    "params.`kernel`": 100,
+    "params.`model`": 115,
+    "params.`sharding`": 75,
     "params.`card`": 140,
     "metrics.`gain`": 80,
 }
@@ -25,10 +25,15 @@ def runs_page(server: str, experiment_id: str) -> str:
 
 
 def with_charts(view: str | None, curves: Iterable[str]) -> str:
-    """The view, with a chart for each of these curves, and then those that it had."""
+    """The view, with a chart for each of these curves, and then for as many of its earlier ones as fit."""
     earlier = [chart["metricKey"] for chart in json.loads(view or "{}").get("compareRunCharts", ())]
-    keys = list(curves)
-    keys = earlier if set(keys) <= set(earlier) else list(dict.fromkeys([*keys, *earlier]))[:MAX_CHARTS]
+    keys = list(dict.fromkeys([*curves, *earlier]))
+    while len(text := _view(keys)) > MAX_TAG:
+        keys.pop()
+    return text
+
+
+def _view(curves: Iterable[str]) -> str:
     return json.dumps(
         {
             "searchFilter": f"tags.{RUN_TAG} != ''",
@@ -39,7 +44,7 @@ def with_charts(view: str | None, curves: Iterable[str]) -> str:
             "columnOrder": list(COLUMNS),
             "columnWidths": COLUMNS,
             "compareRunSections": [{"uuid": KEY, "name": "Against size", "display": True, "isReordered": True}],
-            "compareRunCharts": list(map(_chart, keys)),
+            "compareRunCharts": list(map(_chart, curves)),
         },
         separators=(",", ":"),
     )

@@ -10,6 +10,9 @@ import yaml
 from helpers import DATA, ON_CPU, kexp, table, trials
 from safetensors.torch import load_file
 
+from kexp.results.group import Group
+from kexp.results.review.pages import group_page
+
 INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -54,6 +57,9 @@ def test_a_training_program_with_two_ranks(cli):
     assert shares == sorted(shares, reverse=True)
     assert sorted(row[-1] for row in rows) == ["2 of 2", "3 of 3", "3 of 3"]
     assert not list(Path("tuned").rglob("*.safetensors"))
+    page = group_page(Group.read(Path("tuned")))
+    assert f"Together they are {page.metrics['gain']:.2f}x" in summary and list(page.plots) == ["jobs"]
+    assert page.files["deploy/pin/descend/table.json"] == Path("tuned/descend/table.json").read_text()
 
     winners = {
         name: table(f"tuned/{name}")["entries"][0]["config"]["BLOCK"] for name in json.loads(done.stdout.split("\n")[0])

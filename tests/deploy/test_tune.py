@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import DATA, QUIET, python, trials, write_json
+from helpers import DATA, QUIET, mlflow_client, python, trials, write_json
 from safetensors import safe_open
 
 import kexp
@@ -15,6 +15,8 @@ from kexp.core.trial import Gain
 from kexp.deploy import report
 from kexp.deploy.stand_ins import write_overlay
 from kexp.engines.plan import Installed, Need, Usage, Used
+from kexp.results.group import Group
+from kexp.results.review.pages import group_page
 
 DENSE = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2}
 DENSE |= {"vocab_size": 2000, "torch_dtype": "float16"}
@@ -75,6 +77,22 @@ def test_forcing_triton_is_advised_only_once_it_has_won(tune, monkeypatch):
     monkeypatch.setenv("MOCK_VLLM", "slow_triton")
     said = tune(MOE, *SERVING).stdout
     assert "Triton did not win the race" in said and "Start the server" not in said
+
+
+def test_one_page_has_its_jobs_its_race_and_the_files_to_deploy(tune, cli):
+    tune(DENSE, "--lora-rank", 8, *SERVING)
+    cli("ui", "--log-only", "out")
+    client = mlflow_client("outputs/mlflow.db")
+    pages = client.search_runs(["1"], "tags.kexp.run != ''")
+    (top,) = (page for page in pages if "mlflow.parentRunId" not in page.data.tags)
+    assert {page.data.params["kernel"] for page in pages if page is not top} == {
+        "vllm_lora_shrink",
+        "vllm_lora_expand",
+        "vllm",
+    }
+    assert "VLLM_TUNED_CONFIG_FOLDER" in top.data.tags["mlflow.note.content"].replace("\\", "")
+    files = group_page(Group.read(Path("out"))).files
+    assert all(files[f"deploy/vllm/{path.name}"] == path.read_text() for path in Path("tuned").iterdir())
 
 
 def test_its_experiments_are_ordinary_ones(tune, cli):

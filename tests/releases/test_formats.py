@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from helpers import DATA, mlflow_client, trials
@@ -36,6 +38,20 @@ def test_the_mlflow_store_still_knows_its_run(cli):
     Path("outputs/mlflow.db").write_bytes(gzip.decompress((FIRST / "mlflow.db.gz").read_bytes()))
     assert cli("ui", "--log-only", FIRST / "run").stdout == ""
     assert len(mlflow_client("outputs/mlflow.db").search_runs(["1"])) == 4
+
+
+def test_a_new_run_joins_the_old_ones_in_their_store(cli):
+    Path("outputs").mkdir()
+    Path("outputs/mlflow.db").write_bytes(gzip.decompress((FIRST / "mlflow.db.gz").read_bytes()))
+    client = mlflow_client("outputs/mlflow.db")
+    before = [run.to_dictionary() for run in client.search_runs(["1"])]
+    with closing(sqlite3.connect("outputs/mlflow.db")) as store, store:  # it names a folder of another machine
+        store.execute("update experiments set artifact_location = ?", [Path("artifacts").absolute().as_uri()])
+    assert [cli("ui", "--log-only", FIRST / "serving").stdout.count("Logged") for _ in range(2)] == [1, 0]
+    assert [client.get_run(run["info"]["run_id"]).to_dictionary()["data"] for run in before] == [
+        run["data"] for run in before
+    ]
+    assert len(client.search_runs(["1"], "tags.kexp.run != ''")) == 2
 
 
 def test_the_suite(cli):

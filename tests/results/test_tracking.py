@@ -1,8 +1,10 @@
+import json
 import re
 import signal
 import socket
 import subprocess
 import urllib.request
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,12 +28,33 @@ def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resum
     assert parent.info.run_name == "run (replay)"
     assert (parent.data.metrics["configs"], parent.data.params["strategy"]) == (20, "random")
     artifacts = {artifact.path for artifact in client.list_artifacts(parent.info.run_id)}
-    assert artifacts == {"experiment.yaml", "table.json", "summary.md", "results.csv", "time.png", "knobs.png"}
+    files = {"experiment.yaml", "table.json", "summary.md", "results.csv", "report.html"}
+    assert artifacts == {*files, "failures.json", "time.png", "knobs.png"}
+    assert all(Path("run", name).exists() for name in files)
+    manifest = json.loads(Path("run/run.json").read_text())
+    assert parent.info.start_time == round(1000 * datetime.fromisoformat(manifest["created"]).timestamp())
+    assert parent.info.end_time - parent.info.start_time == pytest.approx(1000 * manifest["wall_s"], abs=1)
     times = {int(child.data.params["M"]): child.data.metrics["time_us"] for child in children}
     assert len(children) == 18
     assert times == {entry["case"]["M"]: entry["time_us"] for entry in table("run")["entries"]}
+    assert {point.step: point.value for point in client.get_metric_history(parent.info.run_id, "time_us by M")} == times
+    assert {child.data.params["strategy"] for child in children} == {"random"}
     trials = client.load_table(parent.info.experiment_id, "trials.json", [children[0].info.run_id])
     assert list(trials["M"]) == [int(children[0].data.params["M"])] * 20
+
+
+def test_a_sweep_keeps_one_page_as_it_grows(cli):
+    Path("t.csv").write_text("case.n,config.B,status,time_us\n1,1,ok,2\n1,2,ok,3\n2,1,ok,4\n2,2,ok,3\n")
+    for seeds in ("1,2", "2,3"):
+        cli("run", "-m", "replay=t.csv", "strategy=grid", f"seed={seeds}")
+    assert cli("ui", "--log-only").stdout == ""
+    client, (sweep,), others = parents_and_children()
+    jobs = [run for run in others if run.data.tags["mlflow.parentRunId"] == sweep.info.run_id]
+    assert (sweep.data.metrics["jobs"], len(jobs), len(others)) == (3, 3, 3 + 3 * 2)
+    assert {"time.png", "jobs.png", "report.html"} <= {one.path for one in client.list_artifacts(sweep.info.run_id)}
+    view = json.loads(client.get_experiment("1").tags["mlflow.sharedViewState.kexp"])
+    listed = client.search_runs(["1"], view["searchFilter"], order_by=[f"{view['orderByKey']} DESC"])
+    assert len(listed) == 4 and listed[0].info.run_id == sweep.info.run_id
 
 
 def test_eight_processes_log_to_one_new_store():

@@ -80,7 +80,7 @@ def knob_bars(title: str, effects: Sequence[KnobEffect]) -> Figure:
     axes.barh(range(len(effects)), [effect.size - 1 for effect in effects], 0.6, 1, color=colours, alpha=0.5)
     dots = [(slowdown, row) for row, effect in enumerate(effects) for _, slowdown in effect.slowdowns]
     axes.plot(*zip(*dots, strict=True), "k.", ms=4)
-    axes.set(xscale="log", xlabel="best time with a value / best time in the branch")
+    axes.set(xscale="log", xlabel="how much worse the best config with a value is than the best in its branch")
     names = [_cut(f"{effect.branch}: {effect.knob}" if effect.branch else effect.knob, 40) for effect in effects]
     _name_rows(axes, names, list(map(_values_in_order, effects)))
     return figure

@@ -25,7 +25,10 @@ class Grid(NamedTuple):
         """A column that is empty in every row is left out."""
         names = dict.fromkeys(name for record in records for name in record)
         columns = [name for name in names if any(record.get(name) is not None for record in records)]
-        return cls(columns, [[record.get(name) for name in columns] for record in records])
+        # MLflow's UI prints None as "null".
+        blanks = {name: "" if any(isinstance(one.get(name), str) for one in records) else None for name in columns}
+        cells = ([blanks[name] if one.get(name) is None else one[name] for name in columns] for one in records)
+        return cls(columns, list(cells))
 
     def as_json(self) -> str:
         """In the layout of MLflow's `log_table`. Its UI shows empty cells under a name with a dot."""

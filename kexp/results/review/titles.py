@@ -28,8 +28,9 @@ def words_of(run: Run) -> list[str]:
     card = known.pop("card", None)
     words = [known[name] for name in ("sharding", "model", "kernel") if name in known]
     rest = f"-{run.name}-"
-    for word in (*words, *known.get("sharding", "").split()):
+    for word in (*words, *known.get("sharding", "").split(), card):
         rest = rest.replace(f"-{word}-", "-", 1)
+    words = [word for word in words if not rest.startswith(f"-{word}_")]  # as in gather and gather_128
     return list(dict.fromkeys(filter(None, [*words, rest.strip("-"), card and f"({card})"])))
 
 
