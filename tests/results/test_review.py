@@ -84,9 +84,9 @@ def test_failures_that_differ_only_in_their_figures_have_one_cause():
 
 @pytest.mark.parametrize("swept", ["model.tp=2,4", "model=mixtral_8x7b,qwen3_30b_a3b", "seed=1,2"])
 def test_the_start_of_a_name_tells_jobs_apart(cli, swept):
-    Path("t.csv").write_text("case.M,config.B,status,time_us\n1,1,ok,2\n")
+    Path("a_long_recording.csv").write_text("case.M,config.B,status,time_us\n1,1,ok,2\n")
     fixed = [word for word in LABELS if word.split("=")[0] != swept.split("=")[0]]
-    cli("run", "-m", "replay=t.csv", *fixed, swept, "out=sweep", QUIET)
+    cli("run", "-m", "replay=a_long_recording.csv", *fixed, swept, "out=sweep", QUIET)
     names = names_among([Run.read(path.parent) for path in Path("sweep").glob("*/run.json")])
     assert len({name[:SHOWN] for name in names}) == 2
 

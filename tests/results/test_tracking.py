@@ -29,7 +29,7 @@ def test_a_run_for_the_job_and_a_child_for_each_case_without_duplicates_on_resum
     assert (parent.data.metrics["configs"], parent.data.params["strategy"]) == (20, "random")
     artifacts = {artifact.path for artifact in client.list_artifacts(parent.info.run_id)}
     files = {"experiment.yaml", "table.json", "summary.md", "results.csv", "report.html"}
-    assert artifacts == {*files, "failures.json", "time.png", "knobs.png"}
+    assert artifacts == {*files, "time.png", "knobs.png"}
     assert all(Path("run", name).exists() for name in files)
     manifest = json.loads(Path("run/run.json").read_text())
     assert parent.info.start_time == round(1000 * datetime.fromisoformat(manifest["created"]).timestamp())

@@ -31,7 +31,7 @@ def words_of(run: Run) -> list[str]:
     for word in (*words, *known.get("sharding", "").split(), card):
         rest = rest.replace(f"-{word}-", "-", 1)
     words = [word for word in words if not rest.startswith(f"-{word}_")]  # as in gather and gather_128
-    return list(dict.fromkeys(filter(None, [*words, rest.strip("-"), card and f"({card})"])))
+    return list(dict.fromkeys(filter(None, [*words, *rest.split("-"), card and f"({card})"])))
 
 
 def leading_with_difference(words: Sequence[str], others: Iterable[str]) -> str:
