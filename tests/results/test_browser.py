@@ -83,12 +83,12 @@ def follow(page, text):
 def open_artifact(page, *path):
     page.get_by_role("tab", name="Artifacts").click()
     for name in path:
-        page.locator(".artifact-left").get_by_text(name, exact=True).click()
+        page.locator(".mlflow-artifact-view li").get_by_text(name, exact=True).click()
 
 
 def assert_shows_picture(page, name):
     open_artifact(page, name)
-    page.wait_for_function("document.querySelector('.artifact-right img')?.naturalWidth > 500")
+    page.wait_for_function("document.querySelector('.mlflow-artifact-view img')?.naturalWidth > 500")
 
 
 def test_the_pages_say_what_the_run_folders_say():
@@ -124,7 +124,7 @@ def test_the_pages_say_what_the_run_folders_say():
         (exported,) = Path("tuned").iterdir()
         open_artifact(page, "deploy", "vllm", exported.name)
         with page.expect_download() as download:
-            page.locator(".artifact-info").get_by_role("button").last.click()
+            page.locator("button[data-component-id*='artifactview']").click()
         assert (download.value.suggested_filename, download.value.path().read_text()) == (
             exported.name,
             exported.read_text(),

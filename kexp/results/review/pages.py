@@ -75,7 +75,7 @@ def job_page(run: Run, name: str | None = None) -> Page:
         *_span([run]),
         "KILLED" if not run.manifest.finished else "FINISHED" if has_succeeded(run) else "FAILED",
         without_none(params | titles.subject(run)),
-        without_none(totals),
+        _rounded(totals),
         _with_rows({FAILURES: failures_grid([run])}),
         dict(list(_curves(run))[: 2 * MAX_CURVES]),
         summary,
@@ -154,7 +154,7 @@ def group_page(group: Group) -> Page:
         ended_ms + 1,  # the list is ordered by this time, and so has the jobs right under their group
         "FAILED" if has_failed else "FINISHED",
         params,
-        without_none({"jobs": len(runs), **_group_gains(group)}),
+        _rounded({"jobs": len(runs), **_group_gains(group)}),
         _with_rows(grids),
         summary=group.summary,
         command=max(runs, key=lambda run: _span([run])[1]).manifest.command,
@@ -191,6 +191,11 @@ def _span(runs: Sequence[Run]) -> tuple[int, int]:
     starts = [datetime.fromisoformat(run.manifest.created).timestamp() for run in runs]
     ends = [start + (run.manifest.wall_s or 0) for start, run in zip(starts, runs, strict=True)]
     return round(1000 * min(starts)), round(1000 * max(ends))
+
+
+def _rounded(figures: Mapping[str, float | None]) -> dict[str, float]:
+    """MLflow's list shows all the digits that fit."""
+    return {name: round(value, 4) for name, value in figures.items() if value is not None}
 
 
 def _metric_name(timer: Timer, name: str) -> str:
