@@ -8,7 +8,6 @@ The cache has q's dtype, or is fp8 and stands for its values times `cache_scale`
 
 from collections.abc import Mapping, Sequence
 from functools import cache as once
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,15 +15,15 @@ from torch import Tensor
 
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError
-from kexp.engines.loader import pick_table
 from kexp.engines.mla.file import KIND
 from kexp.kernels._common import cdiv, next_pow2, torch_dtype
+from kexp.kernels._mla import shipped
 from kexp.kernels._mla.kinds import Attention, Stage, attend
 from kexp.tables.table import Table
 
 KEXP = {"sizes": ["batch", "kv_len"], "strict": True, "baseline": "torch"}
 
-SHIPPED_TABLES = Path(__file__).with_name("mla_tables")
+SHIPPED_TABLES = shipped.SHIPPED_TABLES
 LONGEST = 1.5  # ragged lengths run from half the mean to this many times it
 
 
@@ -43,7 +42,7 @@ def decode(
     """What a server calls. It never waits for the device, so a CUDA graph can capture it.
 
     `lengths` is on the device, so the table is asked for `mean_length`, or else for the most that `block_table` can
-    hold. Any value gives the right result. Without `table`, the shipped one for this shape and GPU is used.
+    hold. Any value gives the right result. Without `table`, the nearest shipped one is used.
     """
     (batch, heads, key_dim), (_, page_size, kv_heads, cached_dim) = q.shape, cache.shape
     if cached_dim != key_dim or heads % kv_heads or value_dim > key_dim or not cache.is_contiguous():
@@ -61,9 +60,11 @@ def decode(
 @once
 def _shipped_table(QH: int, KVH: int, QKD: int, VD: int, dtype: torch.dtype, device: torch.device) -> Table:
     shape = {"QH": QH, "KVH": KVH, "QKD": QKD, "VD": VD, "cache_dtype": short_name(dtype)}
-    return pick_table(
-        SHIPPED_TABLES, shape, torch.cuda.get_device_name(device) if device.type == "cuda" else None, None
-    )
+    if device.type != "cuda":
+        return shipped.nearest_table(shape, None, None)
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = None if torch.version.hip else 10 * major + minor  # AMD's gfx90a calls itself 9.0 too
+    return shipped.nearest_table(shape, torch.cuda.get_device_name(device), capability)
 
 
 def shared(

@@ -5,8 +5,10 @@ import kexp
 from kexp.core.point import Point, point
 from kexp.kernels import mla_decode
 from kexp.kernels._common import torch_dtype
+from kexp.kernels._mla.shipped import nearest_table
 from kexp.tables.table import Entry, Rule, Table
 
+DEEPSEEK = {"QH": 128, "KVH": 1, "QKD": 576, "VD": 512, "cache_dtype": "bf16"}
 OPTIONS = {"num_warps": 4, "num_stages": 2}
 KINDS = {
     "v1_2stages": ({"BLOCK_N": 16}, {"BLOCK_N": 32}),
@@ -117,6 +119,27 @@ def test_the_h100_has_tables_of_its_own_and_other_cards_the_default(heads):
     assert tuned.exact(batch=128, kv_len=16384).config["kernel_kind"] in KINDS
     with pytest.warns(kexp.TableWarning, match="default"):
         kexp.load_table(mla_decode.SHIPPED_TABLES, device="NVIDIA L40S", **shape)
+
+
+@pytest.mark.parametrize(
+    ("changes", "device", "capability", "ending"),
+    [
+        ({}, "NVIDIA H200", 90, "QH=128_KVH=1_QKD=576_VD=512_bf16_H100.json"),
+        ({"QH": 64, "cache_dtype": "fp8"}, "NVIDIA H100 PCIe", 90, "QH=128_KVH=1_QKD=576_VD=512_bf16_H100.json"),
+        ({"QH": 32}, "NVIDIA H20", 90, "QH=16_KVH=1_QKD=576_VD=512_bf16_H100.json"),
+        ({"QKD": 1088, "VD": 1024}, "NVIDIA H200", 90, "default.json"),
+        ({"cache_dtype": "fp32"}, "NVIDIA H200", 90, "default.json"),
+        ({}, "NVIDIA L40S", 89, "default.json"),
+    ],
+)
+def test_a_card_borrows_the_nearest_table_of_its_architecture_that_fits(changes, device, capability, ending):
+    with pytest.warns(kexp.TableWarning, match="no table for"):
+        assert nearest_table(DEEPSEEK | changes, device, capability).name.endswith(ending)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cards_own_table_comes_without_a_warning():
+    assert nearest_table(DEEPSEEK, "NVIDIA H100 80GB HBM3", 90).provenance["shapes"]["QH"] == 128
 
 
 @pytest.mark.gpu
