@@ -12,10 +12,10 @@ from kexp.capture.grids import grids_of
 from kexp.capture.pointers import holding_addresses
 from kexp.capture.store import CaptureFolder
 from kexp.core.launches import Launch, Launches, NotReplayableError
-from kexp.core.point import Config, Point, is_number
+from kexp.core.point import Config, Point
 from kexp.kernels._captured.arguments import Encoder, target_of
 from kexp.tables.kernel_names import KernelName
-from kexp.tables.steering import Arguments, Steering
+from kexp.tables.steering import Arguments, Steering, fits_a_table
 
 
 def is_in_graph() -> bool:
@@ -32,7 +32,7 @@ class Copy:
         self._name, self._store, encoder = name, store, Encoder()
         configs = steering.allowed(arguments) or (Point(),)
         for config in configs:
-            if odd := [k for k, v in config.items() if not (is_number(v) or isinstance(v, str | bool | tuple | None))]:
+            if odd := [knob for knob, value in config.items() if not fits_a_table(value)]:
                 raise NotReplayableError(f"a table cannot hold its configs' {odd[0]}")
         self._grids = grids_of(steering, arguments, configs)
         self.is_empty = 0 in self._grids[0][1]

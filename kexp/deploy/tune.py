@@ -47,7 +47,7 @@ def tune(request: TuneRequest, needs: Sequence[Need]) -> tuple[list[TunedNeed], 
     if not any(word.startswith(("tracking.", "dry_run=")) for word in request.words):
         tracker_for(Store.from_environment())  # it starts while the jobs run
     finished = run_step(request, folder, request.folder / RUNS, request.tuning_words)
-    runs = [Run.read(path) for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
+    runs = list(map(Run.read, _run_folders(finished)))
     tuned = [
         TunedNeed(need, [run for run in runs if run.provenance.get("file") == name and run.results])
         for name, need in named.items()
@@ -63,10 +63,13 @@ def export_all(request: TuneRequest, tuned: Sequence[TunedNeed]) -> list[str]:
 def keep_report(request: TuneRequest, finished: Finished, race: Path | None, lines: Sequence[str]) -> None:
     """`race` is the run folder of `--verify`."""
     write_summary(request.folder, "\n".join([*lines, ""]))
-    jobs = [path for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
-    record_tune(request.folder, [*jobs, *filter(None, [race])], lines)
+    record_tune(request.folder, [*_run_folders(finished), *filter(None, [race])], lines)
     if finished.is_tracked:
         track(request.folder)
+
+
+def _run_folders(finished: Finished) -> list[Path]:
+    return [path for job in finished.jobs if (job / layout.JOURNAL).exists() for path in runs_under(job)]
 
 
 def write_experiments(folder: Path, contents: Mapping[str, Mapping[str, Any]]) -> None:

@@ -167,9 +167,8 @@ def _device_name(ask_driver: bool) -> str | None:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return str(torch.cuda.get_device_name())
-    if (not ask_driver and not torch) or not find_spec(
-        "pynvml"
-    ):  # a pinned program's Python need not have kexp's needs
+    # Under `kexp pin`, the program's Python may lack kexp's dependencies.
+    if (not ask_driver and not torch) or not find_spec("pynvml"):
         return None
     from kexp.hardware.detect import visible_gpus
 

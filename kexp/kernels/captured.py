@@ -64,8 +64,9 @@ def load(python_path: Sequence[str] = (), scripts: Sequence[str] = ()) -> None:
 
 
 def inputs(device: str, launch: int, launches_file: str, steering: Steering) -> tuple[Replay]:
-    path, saved = Path(launches_file), _saved(launches_file, launch)
-    if strange := [name for name in Launches.read(path).argument_names if name not in steering.names]:
+    record = Launches.read(path := Path(launches_file))
+    saved = _saved(record, launch, launches_file)
+    if strange := [name for name in record.argument_names if name not in steering.names]:
         raise InputError(f"the kernel no longer takes {strange[0]}, as it did in {path}. Capture the program again.")
     tensors = path.with_name(Path(saved.tensors).name)
     try:
@@ -99,7 +100,8 @@ def roles(replay: Replay, scratch: Sequence[str] = ()) -> list[tuple[Tensor, str
 
 def survey(replay: Replay, found: CaseFacts, has_space: bool, launch: int, launches_file: str) -> CaseFacts:
     """The facts of a case, with the key and the config that the program had."""
-    saved, others = _saved(launches_file, launch), Launches.read(Path(launches_file)).launches
+    record = Launches.read(Path(launches_file))
+    saved, others = _saved(record, launch, launches_file), record.launches
     key = point({axis: saved.key.get(axis) for axis in dict.fromkeys(axis for one in others for axis in one.key)})
     default = point(saved.config) or found.default or Point()
     if replay.is_idle and has_space:
@@ -116,8 +118,8 @@ def labels(launches_file: str) -> dict[str, Any]:
     return {"pins": saved.name, "launches": [one.count for one in saved.launches], "grid_follows": sorted(followed)}
 
 
-def _saved(launches_file: str, number: object) -> Launch:
-    launches = Launches.read(Path(launches_file)).launches
+def _saved(record: Launches, number: object, launches_file: str) -> Launch:
+    launches = record.launches
     if type(number) is not int or not 0 <= number < len(launches):
         raise InputError(f"cases.launch must be from 0 to {len(launches) - 1}, as in {launches_file}; got {number}")
     return launches[number]

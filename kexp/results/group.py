@@ -70,7 +70,11 @@ def record_tune(folder: Path, jobs: Iterable[Path], lines: Iterable[str]) -> Non
     write_json(folder / layout.TUNE, {"format": FORMAT, "jobs": names, "report": "\n".join(lines).splitlines()})
 
 
-def read_run(folder: Path, root: Path) -> Run:
+def read_folder(folder: Path) -> Run | Group:
+    return _read_run(folder, folder) if (folder / layout.MANIFEST).exists() else Group.read(folder)
+
+
+def _read_run(folder: Path, root: Path) -> Run:
     """A run folder may be a stranger's, and what is read here is sent on."""
     for name in (layout.MANIFEST, layout.JOURNAL):
         _refuse_link(folder / name, root)
@@ -78,7 +82,7 @@ def read_run(folder: Path, root: Path) -> Run:
 
 
 def _runs(folders: Iterable[Path], root: Path) -> list[Run]:
-    return [read_run(folder, root) for folder in folders]
+    return [_read_run(folder, root) for folder in folders]
 
 
 def _refuse_link(path: Path, root: Path) -> None:

@@ -100,6 +100,11 @@ class Run:
     def baseline_name(self) -> str:
         return str(self.provenance.get("baseline") or "baseline()")
 
+    @property
+    def baseline_title(self) -> str:
+        """What follows "over" in a column's title."""
+        return str(self.provenance.get("baseline") or "baseline")
+
     @cached_property
     def standings(self) -> Standings:
         return Standings(self.trials)

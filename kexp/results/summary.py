@@ -74,7 +74,7 @@ def _winners(run: Run) -> str:
         "best config": [run.values_of(result.winner.config) for result in run.results],
         **{title: [f"{value:,.1f}" for value in values] for title, values in figures.items()},
         "gain over incumbent (99% interval)": [_gain(result) if run.manifest.knobs else "" for result in run.results],
-        f"over {_baseline(run)}": [_over_baseline(result) for result in run.results],
+        f"over {run.baseline_title}": [_over_baseline(result) for result in run.results],
         "of ceiling": [f"{result.ceiling_share:.0%}" if result.ceiling_share else "" for result in run.results],
         "registers / spills / shared KiB / occupancy": [_resources(result) for result in run.results],
     }
@@ -102,10 +102,6 @@ def _over_baseline(result: Result) -> str:
     return f"{result.over_baseline:.2f}x" if result.over_baseline else ""
 
 
-def _baseline(run: Run) -> str:
-    return str(run.provenance.get("baseline") or "baseline")
-
-
 def _resources(result: Result) -> str:
     if not (used := result.winner.resources):
         return ""
@@ -117,7 +113,7 @@ def _findings(run: Run) -> Iterator[str]:
     if run.mean_gain and run.manifest.knobs:
         yield f"- Gain over the incumbent: {run.mean_gain:.3f}x (geometric mean)."
     if run.mean_over_baseline and run.manifest.knobs:
-        yield f"- Over {escape(_baseline(run))}: {run.mean_over_baseline:.2f}x (geometric mean)."
+        yield f"- Over {escape(run.baseline_title)}: {run.mean_over_baseline:.2f}x (geometric mean)."
     if gaps := run.manifest.gaps:
         added = sum(row.added for row in run.manifest.rows)
         worst = "a config that fails" if gaps.worst_loss is None else f"{gaps.worst_loss:.1%}"

@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 
 from kexp.core import layout
 from kexp.core.files import write_text
-from kexp.results.group import Group, read_run
+from kexp.results.group import Group, read_folder
 from kexp.results.mlflow_runs import PARENT_TAG, MlflowRuns, digest
 from kexp.results.review import html, titles
 from kexp.results.review.drawing import drawing
@@ -61,13 +61,12 @@ class Records:
         return self._runs.experiment_id
 
     def log(self, folder: Path, leave_report: bool) -> bool:
-        if (folder / layout.MANIFEST).exists():
-            run = read_run(folder, folder)
-            is_new = has_own_page(run) and self._log_job(run)[1]
+        if isinstance(subject := read_folder(folder), Run):
+            is_new = has_own_page(subject) and self._log_job(subject)[1]
         else:
-            is_new = self._log_group(Group.read(folder))
+            is_new = self._log_group(subject)
         if leave_report:
-            write_text(folder / layout.HTML, html.report_of(folder))
+            write_text(folder / layout.HTML, html.report_of(subject))
         return is_new
 
     def log_ahead(self, folder: Path) -> None:

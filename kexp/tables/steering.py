@@ -7,7 +7,7 @@ from typing import Any
 
 from kexp.core.dtypes import short_name
 from kexp.core.errors import InputError
-from kexp.core.point import Config, point
+from kexp.core.point import Config, is_number, point
 
 DTYPES = "dtypes"
 """The axis that holds the dtypes of a launch's tensors, as Triton's own key does."""
@@ -36,6 +36,11 @@ def key_value(value: object) -> object:
     if hasattr(value, "data_ptr"):
         return None
     return getattr(value, "__name__", None) if " at 0x" in str(value) else str(value)
+
+
+def fits_a_table(value: object) -> bool:
+    """Whether a table can hold this value of a config."""
+    return isinstance(value, str | bool | tuple | None) or is_number(value)
 
 
 def is_unfit(error: BaseException) -> bool:

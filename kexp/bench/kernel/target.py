@@ -9,12 +9,12 @@ from typing import Any
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Kernel
 from kexp.core.plugins import is_file
-from kexp.core.point import Case, Config, Point, is_number, point
+from kexp.core.point import Case, Config, Point, point
 from kexp.core.protocols import CaseFacts
 from kexp.core.space import Space
 from kexp.tables.kernel_names import source_hash
 from kexp.tables.pinning import Pin
-from kexp.tables.steering import DTYPES, Arguments, Steering, dtypes_of, key_value
+from kexp.tables.steering import DTYPES, Arguments, Steering, dtypes_of, fits_a_table, key_value
 from kexp.tables.watching import watch_kernels
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "launch_pdl")
@@ -65,7 +65,7 @@ class Target:
     def own_space(self) -> Space | None:
         for config in self.steering.configs:
             for name, value in config.items():
-                if not isinstance(value, str | bool | tuple | None) and not is_number(value):
+                if not fits_a_table(value):
                     raise InputError(f"{self._name}: a table cannot hold {name}={value!r}. Give the YAML a space.")
         return Space.listing(self.steering.configs) if self._tuner else None
 

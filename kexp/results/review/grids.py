@@ -51,7 +51,7 @@ def _trial_record(run: Run, row: Row, outcome: Comparable, leading: Sequence[str
         "over_incumbent": outcome.over(outcome.incumbent_us),
         "phase": str(trial.phase),
         "role": ", ".join(roles) or None,
-        f"over_{run.provenance.get('baseline') or 'baseline'}": outcome.over(outcome.baseline_us),
+        f"over_{run.baseline_title}": outcome.over(outcome.baseline_us),
         **{name: figures.get(name) for name in leading[1:]},
         "error": outcome.error,
         **(trial.resources._asdict() if trial.resources else {}),

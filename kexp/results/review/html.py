@@ -3,17 +3,18 @@
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from markdown_it import MarkdownIt
 
 from kexp.core import layout
-from kexp.results.group import Group, read_run
+from kexp.results.group import Group
 from kexp.results.review.drawing import drawing
 from kexp.results.review.grids import Grid
 from kexp.results.review.pages import FAILURES, TRIALS, Page, group_page, job_page, job_pages
 from kexp.results.review.plots import Plot
+from kexp.results.run import Run
 
 MAX_ROWS = 500
 HEAD = """<!doctype html>
@@ -32,13 +33,8 @@ img { max-width: 100% } summary { cursor: pointer } details { margin: .3rem 0 .3
 </style>"""
 
 
-def report_of(folder: Path) -> str:
-    """The report of a run folder, or of a parent of several."""
-    if (folder / layout.MANIFEST).exists():
-        pages = [job_page(read_run(folder, folder))]
-    else:
-        group = Group.read(folder)
-        pages = [group_page(group), *job_pages(group)]
+def report_of(subject: Run | Group) -> str:
+    pages = [job_page(subject)] if isinstance(subject, Run) else [group_page(subject), *job_pages(subject)]
     with drawing(pages) as png_of:
         return render(pages, png_of)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from kexp.core.trial import Timer
+from kexp.results.captured import is_capture
 from kexp.results.run import Run
 
 SHOWN = 17  # the characters that MLflow's column has room for, at its default width
@@ -14,7 +15,7 @@ def subject(run: Run) -> dict[str, str]:
     degrees = [f"{kind}{degree}" for kind, degree in facts["sharding"].items() if degree != 1]
     card = str(facts.get("device") or "").removeprefix("NVIDIA ").removeprefix("GeForce ")
     found = {
-        "kernel": run.name if "launches" in facts else facts["kernel"] or facts.get("engine"),
+        "kernel": run.name if is_capture([run]) else facts["kernel"] or facts.get("engine"),
         "model": facts["model"],
         "sharding": " ".join(degrees) or ("tp1" if facts["sharding"] else None),
         "card": card if is_real else run.manifest.timer,
