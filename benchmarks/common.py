@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 RECORDINGS = Path(__file__).parent / "recordings"
@@ -20,6 +22,22 @@ def cold_run(*words: str, checkout: Path | None = None) -> float:
         command, environment = [sys.executable, "-m", "kexp", "run", *words], os.environ | {"TRITON_CACHE_DIR": cache}
         subprocess.run(command, env=environment, cwd=checkout, stdout=sys.stderr, check=True)
         return time.monotonic() - started
+
+
+def graph_times(*calls: Callable[[], object], rounds: int = 15) -> list[float]:
+    """The median time of each call in microseconds, as a CUDA graph with a cold L2 cache. The calls take turns."""
+    import torch
+
+    from kexp.bench.kernel.timers import DeviceTimer, TimedCall
+
+    launches = []
+    for call in calls:
+        call()  # nothing can be compiled during a capture
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            call()
+        launches.append(TimedCall(graph.replay, reset=lambda: None))
+    times = DeviceTimer(cold=True).sample(launches * rounds)
+    return [median(times[number :: len(calls)]) for number in range(len(calls))]
 
 
 def moe_layers(E: int, N: int, K: int, topk: int, sizes: tuple[int, ...] = BATCH_SIZES) -> dict[int, tuple[Any, ...]]:
