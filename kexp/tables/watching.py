@@ -53,7 +53,8 @@ def _watch_classes(root: Any) -> None:
 
 
 def _watch_class(kind: Any) -> None:
-    if not (own_run := vars(kind).get("run")):
+    # The kernels that Inductor generates have a class of its own, and are neither the program's nor ours to steer.
+    if not (own_run := vars(kind).get("run")) or kind.__module__.startswith("torch."):
         return
 
     @wraps(own_run)

@@ -28,6 +28,7 @@ if DEVICE == "cpu":
     torch.utils._triton.has_triton = lambda: True
     triton.JITFunction.run = lambda self, *args, **kwargs: InterpretedFunction(self.fn).run(*args, **kwargs)
 import torch._dynamo.testing  # noqa: E402
+import torch._inductor.runtime.triton_heuristics  # noqa: E402
 
 
 def double(x, out, used, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
@@ -135,3 +136,6 @@ named = autotuned()
 write_json(Path("tuned/named/table.json"), native.encode(table(pins=f"{Path(inspect.getfile(double)).stem}:named")))
 kexp.pin_all("tuned")
 assert compiled(launcher(named, WHOLE=False))[0](1000)[0] == 64
+
+# The kernels that Inductor writes for itself, such as the one that fills `used`, are left alone.
+assert "__wrapped__" not in vars(torch._inductor.runtime.triton_heuristics.CachingAutotuner.run)
