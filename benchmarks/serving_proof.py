@@ -8,20 +8,29 @@ Any further words go to `kexp run`. The first may name another experiment than s
 """
 
 import argparse
+import asyncio
 import json
 import os
-import shlex
 import subprocess
 import sys
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import median
 
-from kexp.bench.serving.server import free_port
-from kexp.config.yamlfile import read_yaml
+from kexp.bench.serving.requests import make_requests
+from kexp.bench.serving.server_run import ServerRun
+from kexp.config.composer import Composer
+from kexp.config.groups import ConfigGroups
+from kexp.config.load import load_jobs, read_words
+from kexp.config.placement import placed
 from kexp.core import layout
-from kexp.core.point import format_pairs
+from kexp.core.experiment import Experiment
+from kexp.core.files import read_json
+from kexp.core.point import Case, format_pairs
+from kexp.core.trial import Phase
+from kexp.hardware.detect import visible_gpus
 from kexp.results.run import Run
-from kexp.results.serving_summary import command_of
 
 # kexp's name for each figure, and vLLM's, whose ITL is over single gaps.
 FIGURES = {"tokens_per_s": "output_throughput"} | {
@@ -29,8 +38,13 @@ FIGURES = {"tokens_per_s": "output_throughput"} | {
     for ours, theirs in {"ttft": "ttft", "tpot": "tpot", "token_gap": "itl"}.items()
     for part in ("mean", "p99")
 }
-BENCH_ROUNDS = 3
-BENCH = "from vllm.entrypoints.cli.main import main; main()"
+ROUNDS = 3
+BENCH = """
+import json, sys
+from vllm.entrypoints.cli.main import main
+for sys.argv in json.loads(sys.argv[1]):
+    main()
+"""
 
 
 def run(folder: Path, *words: str) -> Run:
@@ -61,48 +75,64 @@ def itself(folder: Path, words: list[str]) -> None:
 
 
 def client(folder: Path, words: list[str]) -> None:
-    """kexp's server is started again by the command in its report, and measured with the same lengths and loads."""
-    measured = run(folder, *words, "budget.configs=1")
-    saved, port = read_yaml(folder / layout.EXPERIMENT), free_port()
-    command = str(command_of(measured, measured.results[0].winner.config)).replace(" 8000", f" {port}", 1)
-    with (folder / "bench_server.log").open("w") as log:
-        server = subprocess.Popen(["env", *shlex.split(command)], stdout=log, stderr=log)
+    """The incumbent's server, measured by kexp before and after `vllm bench serve`. Both send it text."""
+    groups = ConfigGroups.with_config_dir(None)
+    read = read_words([*words, "engine.prompts=text", f"out={folder}"], groups, multirun=False)
+    experiment = placed(load_jobs(read, Composer(groups), groups, "run").jobs[0].job, groups).experiment
+    requests = make_requests(experiment.serving.workload, as_tokens=False, seed=experiment.seed)
+    server, own = (
+        ServerRun(experiment, experiment.space.default, requests, folder, visible_gpus()[:1]),
+        defaultdict(list),
+    )
+
+    def measure() -> None:
+        for case in experiment.cases:
+            own[case] += asyncio.run(server.measure(case, Phase.SEARCH, ROUNDS, 0, in_turns=False))
+
     try:
-        for load, result in enumerate(measured.results):
-            # Each seed has prompts of its own, and the first round warms up.
-            seeds = range(10 * load, 10 * load + 1 + BENCH_ROUNDS)
-            rounds = [bench_serve(folder, saved, port, result.row.case["concurrency"], seed) for seed in seeds][1:]
-            for ours, theirs in FIGURES.items():
-                own, other = result.figures()[ours], median(one[theirs] for one in rounds)
-                print(f"{format_pairs(result.row.case)} {ours:18} {own:10.2f} {other:10.2f} {own / other - 1:+7.1%}")
+        asyncio.run(server.start())
+        measure()
+        others = bench_serve(folder, experiment, server.port)
+        measure()
     finally:
-        server.terminate()
-        server.wait()
+        server.stop()
+    for case in experiment.cases:
+        for ours, theirs in FIGURES.items():
+            mine, other = median(one[ours] for one in own[case]), median(one[theirs] for one in others[case])
+            print(f"{format_pairs(case)} {ours:18} {mine:10.2f} {other:10.2f} {mine / other - 1:+7.1%}")
 
 
-def bench_serve(folder: Path, saved: dict, port: int, concurrency: int, seed: int) -> dict[str, float]:
-    workload, made_up, result = saved["workload"], folder / layout.SERVERS / "tokenizer", folder / "bench.json"
+def bench_serve(folder: Path, experiment: Experiment, port: int) -> dict[Case, list[dict[str, float]]]:
+    """Each load's rounds but the first, which warms up. One process runs them all, since vLLM is slow to import."""
+    serving, made_up = experiment.serving, folder / layout.SERVERS / "tokenizer"
+    workload, rounds = serving.workload, list(product(experiment.cases, range(1 + ROUNDS)))
     flags = {
         "base-url": f"http://127.0.0.1:{port}",
-        "model": saved["model"]["config"],
-        "tokenizer": made_up if made_up.exists() else saved["model"]["config"],
+        "model": serving.model,
+        "tokenizer": made_up if made_up.exists() else serving.model,
         "dataset-name": "random",
-        "random-prefix-len": workload["shared_prefix"],
-        "random-input-len": workload["input_len"] - workload["shared_prefix"],
-        "random-output-len": workload["output_len"],
-        "num-prompts": workload["samples"],
-        "max-concurrency": concurrency,
+        "random-prefix-len": workload.shared_prefix,
+        "random-input-len": workload.input_len[0] - workload.shared_prefix,
+        "random-output-len": workload.output_len[0],
+        "num-prompts": workload.samples,
         "temperature": 0,
-        "seed": seed,
-        "ready-check-timeout-sec": 600 * (seed == 0),  # the check's own request would put the prefix in the cache
-        "result-filename": result,
+        "ready-check-timeout-sec": 0,  # the check's own request would put the prefix in the cache
+        "result-dir": folder,
     }
-    python = f"{venv}/bin/python" if (venv := saved["engine"].get("venv")) else sys.executable
-    command = [python, "-c", BENCH, "bench", "serve", "--ignore-eos", "--save-result", "--disable-tqdm"]
-    command += [f"--{name}={value}" for name, value in flags.items()]
-    with (folder / "bench.log").open("a") as log:
-        subprocess.run(command, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"}, stdout=log, stderr=log, check=True)
-    return json.loads(result.read_text())
+    common = ["vllm", "bench", "serve", "--ignore-eos", "--save-result", "--disable-tqdm"]
+    common += [f"--{name}={value}" for name, value in flags.items()]
+    commands = [  # each seed has prompts of its own
+        [*common, f"--max-concurrency={case['concurrency']}", f"--seed={seed}", f"--result-filename={seed}.json"]
+        for seed, (case, _) in enumerate(rounds)
+    ]
+    python = f"{serving.engine.venv}/bin/python" if serving.engine.venv else sys.executable
+    with (folder / "bench.log").open("w") as log:
+        quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1"}
+        subprocess.run([python, "-c", BENCH, json.dumps(commands)], env=quiet, stdout=log, stderr=log, check=True)
+    results = defaultdict(list)
+    for seed, (case, number) in enumerate(rounds):
+        results[case] += [read_json(folder / f"{seed}.json")] * bool(number)
+    return results
 
 
 def main() -> None:

@@ -152,7 +152,15 @@ def test_a_folder_with_only_a_config_gets_random_weights_and_a_tokenizer(cli):
 def test_the_made_up_tokenizer_is_one_that_transformers_loads():
     write_tokenizer(Path("tokenizer"), 50)
     tokenizer = transformers.AutoTokenizer.from_pretrained("tokenizer")
-    assert len(tokenizer.encode("three short words")) == 3 and tokenizer.decode([7, 49]) == "t7 t49"
+    assert len(tokenizer.encode("three short words")) == 3 and tokenizer.decode([7, 49]) == "5 47"
+
+
+def test_the_made_up_tokenizer_tells_prompts_and_rounds_apart():
+    prompts = ["why is the sky blue", "how do I boil eggs", "why is the sea salty"]
+    write_tokenizer(Path("tokenizer"), 50, prompts)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tokenizer")
+    sent = [f"{salt} {prompt}" for salt in (0, 1) for prompt in prompts]
+    assert len(tokenizer) == 50 and [tokenizer.decode(tokenizer.encode(text)) for text in sent] == sent
 
 
 def test_an_engine_may_be_in_another_environment(cli):

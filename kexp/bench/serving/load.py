@@ -17,7 +17,6 @@ from kexp.core.trial import Status, TimeLimit
 
 ENDPOINT = "/v1/completions"
 HEADERS = {"Content-Type": "application/json"}
-RAMP_S = 0.001  # between the first requests of two streams, so that none waits for the others' connections
 TICK_S = 0.01
 LATE_S = 0.01
 BUSY = 0.8  # of a core; or, of the ticks, one in ten late
@@ -57,7 +56,8 @@ class Load:
         """`schedule` has each request's time of arrival. One that then has to wait for a stream is already waiting."""
         exchanges = [_Exchange(self._body(request)) for request in requests]
         streams = min(concurrency or len(requests), len(requests))
-        offsets = schedule or [RAMP_S * min(number, streams - 1) for number in range(len(requests))]
+        # The streams open at once: a ramp would hide part of the first requests' wait in the server's queue.
+        offsets = schedule or [0.0] * len(requests)
         self._in_flight, self._heard, self._lags = 0, time.perf_counter(), list[float]()
         # llama.cpp offers to keep a connection alive, and then closes it under the next request.
         connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(None)

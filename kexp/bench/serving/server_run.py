@@ -40,8 +40,8 @@ class ServerRun:
     ) -> None:
         assert experiment.serving is not None
         self._experiment, self._serving, self._config, self._requests = experiment, experiment.serving, config, requests
-        self._folder, self._port = run_folder.absolute() / layout.SERVERS / config_id(config), free_port()
-        self._launch, self._gpus = command_for(self._serving, config, self._port, self._folder), gpus
+        self._folder, self.port = run_folder.absolute() / layout.SERVERS / config_id(config), free_port()
+        self._launch, self._gpus = command_for(self._serving, config, self.port, self._folder), gpus
         self._server: Server | None = None
         self._salts, self._rounds = count(), dict[Case, list[tuple[Point, dict[str, Any]]]]()
         self.footprint, self.start_s = Footprint(), 0.0
@@ -50,13 +50,14 @@ class ServerRun:
         workload, (*_, starting), began = self._serving.workload, self._experiment.method.time_limits, time.monotonic()
         write_json(self._launch.options_file, self._launch.options)  # JSON is YAML
         if self._launch.tokenizer:
-            write_tokenizer(self._launch.tokenizer, self._serving.vocab_size)
+            texts = (request.prompt for request in self._requests if isinstance(request.prompt, str))
+            write_tokenizer(self._launch.tokenizer, self._serving.vocab_size, texts)
         self._report(starts=1)
         before = self._used_bytes()
         # Older engines read only whole numbers here.
         devices = (gpu.uuid if gpu.uuid.startswith("MIG") or gpu.vendor == "amd" else gpu.index for gpu in self._gpus)
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
-        server = self._server = Server(self._launch, self._port, environment, self._folder / "server.log")
+        server = self._server = Server(self._launch, self.port, environment, self._folder / "server.log")
         try:
             await server.wait_until_ready(self._serving.engine.ready, starting)
             if workload.warmup:  # a first request may compile kernels, which belongs to starting
