@@ -1,10 +1,14 @@
 """What the shipped kernels share."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 
 from kexp.core.dtypes import TORCH_NAMES, short_name
+
+INTERPRETER_SMS = 3
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -24,6 +28,11 @@ def cdiv(total: int, block: int) -> int:
 
 def next_pow2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else INTERPRETER_SMS
 
 
 @triton.jit

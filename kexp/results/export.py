@@ -28,6 +28,8 @@ class Exportable(NamedTuple):
     path: Path
     table: Table
     run: Run | None = None
+    replaced: int = 0
+    """How many of the run's winners made way for configs that the format's reader knows."""
 
     @classmethod
     def of(cls, run: Run) -> "Exportable":
@@ -74,7 +76,7 @@ def prepare_export(sources: Sequence[Exportable], name: str, folder: Path | None
     """Where several tables share an engine's file, they are merged, and so is any such file in `folder`."""
     module = None if name == RECORDING else _load_format(name)
     texts, authors, is_engine = dict[str, str](), dict[str, list[Exportable]](), name in registry.ENGINES
-    for source in sources:
+    for source in (_readable(source, module, name) for source in sources):
         for path, text in (_files(module, name, source) if module else _recording(source)).items():
             merged = getattr(registry.exporter(source.table, name), "merged", None) if is_engine else None
             target = folder / path if folder else Path(path)
@@ -95,6 +97,19 @@ def prepare_export(sources: Sequence[Exportable], name: str, folder: Path | None
         elif module and name in registry.FORMATS:
             advice.append(module.ADVICE)
     return Export(texts, notes, list(dict.fromkeys(advice)))
+
+
+def _readable(source: Exportable, module: ModuleType | None, name: str) -> Exportable:
+    """A shipped format whose reader knows only some configs says which with `reads(config)`."""
+    reads = getattr(module, "reads", None) if name in registry.FORMATS else None
+    if not reads or not (unread := sum(not reads(entry.config) for entry in source.table.entries)):
+        return source
+    if not source.run:
+        raise InputError(
+            f"the reader of --format {name} knows no such config as {unread} of the winners in {source.path}. "
+            "Give its run, which has the next best."
+        )
+    return Exportable.of(source.run.limited_to(reads))._replace(replaced=unread)
 
 
 def _read_table(path: Path) -> Exportable:
@@ -153,6 +168,8 @@ def _caveats(source: Exportable) -> Iterator[str]:
     figures = source.table.figures.values()
     if label := LABELS.get(source.table.provenance["timer"]):
         yield f"{label}."
+    if source.replaced:
+        yield f"{source.replaced} winners are unknown to this file's reader, and give way to the best that it knows."
     if unconfirmed := sum("confirmed" in own and not own["confirmed"] and len(own) > 1 for own in figures):
         yield f"{unconfirmed} entries are the best so far, not yet confirmed in the finals."
     if untimed := sum(own.keys() == {"confirmed"} for own in figures):

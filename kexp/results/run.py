@@ -1,7 +1,8 @@
 """A run folder, read: each case's winner, and the table that they make."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
@@ -144,6 +145,15 @@ class Run:
     def mean_over_baseline(self) -> float | None:
         ratios = [result.over_baseline for result in self.results if result.over_baseline and not result.row.added]
         return geometric_mean(ratios) if ratios else None
+
+    def limited_to(self, accept: Callable[[Config], bool]) -> "Run":
+        """The run as if only these configs had been tried."""
+        rows = [
+            row if row.incumbent is None or accept(row.incumbent) else row._replace(incumbent=None)
+            for row in self.manifest.rows
+        ]
+        trials = [trial for trial in self.trials if accept(trial.config)]
+        return Run(self.folder, replace(self.manifest, rows=tuple(rows)), trials)
 
     def outcome_of(self, searched: Trial) -> Trial:
         """A search trial, or else the trial in which its config failed later on the same case."""

@@ -15,6 +15,7 @@ KINDS = {
     "v1_2stages_tc": ({"BLOCK_N": 32}, {"BLOCK_N": 16}),
     "v2": ({"BLOCK_N": 16, "NUM_KV_SPLITS": 3}, {}),
     "v2_tc": ({"BLOCK_N": 32, "BLOCK_DIM": 512, "NUM_KV_SPLITS": 3}, {}),
+    "balanced_tc": ({"BLOCK_N": 32, "PER_SM": 2}, {}),
 }
 
 
@@ -26,7 +27,7 @@ def config(kind, **changes):
 def problem(device, lengths, QH=3, KVH=1, QKD=48, VD=32, page_size=16, dtype="fp16", cache_dtype=None):
     """Whatever lies past a sequence's end, in its last page or its block table, must never be used."""
     torch.manual_seed(0)
-    width = -(-max(lengths) // page_size)
+    width = -(-max(*lengths, 1) // page_size)
     cache = torch.randn(len(lengths) * width, page_size, KVH, QKD, device=device)
     block_table = torch.randperm(len(cache), device=device).view(len(lengths), width).int()
     for pages, length in zip(block_table, lengths, strict=True):
@@ -57,6 +58,7 @@ def test_the_reference_and_the_baseline_are_torchs_attention(device):
     "shape",
     [
         {"lengths": [1, 5, 16, 70]},
+        {"lengths": [0, 0, 67, 0, 1, 0]},
         {"lengths": [33], "QH": 1, "QKD": 576, "VD": 512, "page_size": 64},
         {"lengths": [20, 3], "QH": 6, "KVH": 2, "QKD": 52, "VD": 40, "page_size": 5},
         {"lengths": [18], "QH": 19, "QKD": 32, "page_size": 1},
@@ -73,6 +75,16 @@ def test_matches_the_reference(device, kind, shape):
 )
 def test_any_split_of_keys_and_columns_even_into_more_slices_than_keys(device, changes):
     assert_right(problem(device, [2, 50], QH=2), config("v2_tc", **changes))
+
+
+@pytest.mark.parametrize("per_sm", [1, 3, 13])
+@pytest.mark.parametrize("lengths", [[700], [1, 400, 0, 0, 33, 290], [0], [3] * 9, [512, 512, 512]], ids=str)
+def test_any_cut_of_a_batch_into_shares(device, lengths, per_sm):
+    assert_right(problem(device, lengths, QH=2), config("balanced_tc", PER_SM=per_sm, BLOCK_N=64))
+
+
+def test_a_batch_beyond_the_usual_kernels_size(device):
+    assert_right(problem(device, [0] * 255 + [2, 40], QH=1), config("balanced_tc"))
 
 
 def test_128_heads(device):

@@ -1,6 +1,7 @@
 """The export format `mla`."""
 
 from kexp.core.errors import InputError
+from kexp.core.point import Config
 from kexp.engines.exporting import knobs_of, require_sizes, safe_entries, tuned_device
 from kexp.engines.mla import file
 from kexp.tables.table import Table
@@ -9,6 +10,11 @@ ADVICE = (
     "To use it: pass table=kexp.load_table(FOLDER, QH=...) to kexp.kernels.mla_decode.decode.\n"
     "The vLLM fork's reader ignores the split count: for it, tune with kernel.fixed_splits=4."
 )
+
+
+def reads(config: Config) -> bool:
+    """The fork has no balanced kinds. A config with no kind at all is left for `files` to refuse."""
+    return file.KIND not in config or config[file.KIND] in file.REQUIRED
 
 
 def files(table: Table) -> dict[str, str]:

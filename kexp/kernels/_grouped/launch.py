@@ -1,6 +1,5 @@
 """The three products of `grouped_gemm`, launched. Its file has the shapes."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kexp.kernels._common import cdiv, next_pow2
+from kexp.kernels._common import cdiv, multiprocessors, next_pow2
 from kexp.kernels._grouped.steps import Access, rows_times_rows, rows_times_weights
 
 BAND = 8  # row tiles that walk the columns together: their rows and one wave's weights then fit the L2 cache
 WIDE = 256
-INTERPRETER_SMS = 3
 
 
 class Routing(NamedTuple):
@@ -117,9 +115,4 @@ def _options(tiling: Tiling, rows: int, columns: int, step: int, halves: int) ->
 
 
 def _grid(most_tiles: int, tiling: Tiling, device: torch.device) -> tuple[int]:
-    return (min(most_tiles, tiling.programs_per_sm * _multiprocessors(device) or most_tiles),)
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else INTERPRETER_SMS
+    return (min(most_tiles, tiling.programs_per_sm * multiprocessors(device) or most_tiles),)

@@ -1,4 +1,4 @@
-"""The four kinds of MLA decode attention, each two launches. `mla_decode` has the shapes."""
+"""The kinds of MLA decode attention, each two launches. `mla_decode` has the shapes."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kexp.kernels._common import cdiv, next_pow2
-from kexp.kernels._mla.steps import Layout, attend_slice, merge_slices, weigh_values, write_scores
+from kexp.kernels._common import cdiv, multiprocessors, next_pow2
+from kexp.kernels._mla.shares import Results, merge_pieces
+from kexp.kernels._mla.steps import Layout, attend_share, attend_slice, merge_slices, weigh_values, write_scores
 
 Stage = Mapping[str, int]
 
 MIN_DOT = 16  # the least size of a matrix product's operand
 DEFAULT_SPLITS = 4  # what a table made for a reader that ignores the split count was tuned with
+MIN_SEQUENCES = 256  # that a balanced kind is compiled for, so that all usual batches share one kernel
 V1_COLUMNS = 64  # v1 cannot split a sequence, so its second stage finds its parallelism across columns
 
 
@@ -34,8 +36,65 @@ class Attention(NamedTuple):
 
 
 def attend(call: Attention, kind: str, stage1: Stage, stage2: Stage) -> Tensor:
+    if kind == "balanced_wgmma":
+        return _shares_in_roles(call, stage1, stage2)
     block_h = stage1.get("BLOCK_H", MIN_DOT) if kind.endswith("_tc") else 1
-    return (_scores_then_values if kind.startswith("v1") else _slices_then_merge)(call, block_h, stage1, stage2)
+    launches = {"v1": _scores_then_values, "v2": _slices_then_merge, "balanced": _shares_then_merge}
+    return launches[kind.partition("_")[0]](call, block_h, stage1, stage2)
+
+
+def _shares_then_merge(call: Attention, block_h: int, stage1: Stage, stage2: Stage) -> Tensor:
+    grid, results = _share_out(call, block_h, stage1["PER_SM"])
+    attend_share[grid](
+        call.q, call.cache, *_share_arguments(call, results), block_h, stage1["BLOCK_N"], **_options(stage1)
+    )
+    return _merge_pieces(call, results, stage2)
+
+
+def _shares_in_roles(call: Attention, stage1: Stage, stage2: Stage) -> Tensor:
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    from kexp.kernels._mla import hopper  # Gluon is experimental, and no other kind should depend on it
+
+    at, block_n, (grid, results) = call.layout, stage1["BLOCK_N"], _share_out(call, hopper.HEADS.value, 1)
+    blocks = call.cache.view(-1, block_n, at.kv_heads * call.q.shape[2])
+    latent, rope = (
+        TensorDescriptor.from_tensor(blocks, [1, block_n, width], hopper.TMA_TILE.value)
+        for width in (at.value_dim, at.rope_dim)
+    )
+    hopper.attend_share_in_roles[grid](
+        call.q, latent, rope, *_share_arguments(call, results), stage1["num_stages"], stage1["AHEAD"], maxnreg=128
+    )
+    return _merge_pieces(call, results, stage2)
+
+
+def _share_out(call: Attention, block_h: int, per_sm: int) -> tuple[tuple[int, int], Results]:
+    """As many workers as run at once. One worker's groups of heads are neighbours, and share keys in the L2 cache."""
+    at, batch, groups = call.layout, call.q.shape[0], _head_groups(call.layout, block_h)
+    workers = max(1, per_sm * multiprocessors(call.q.device) // groups)
+    return (groups, workers), Results(
+        call.q.new_empty(batch, at.heads, at.value_dim),
+        call.q.new_empty(2 * workers, at.heads, at.value_dim),
+        call.q.new_empty(2 * workers, at.heads, dtype=torch.float32),
+        call.q.new_empty(batch, 2, dtype=torch.int32),
+    )
+
+
+def _share_arguments(call: Attention, results: Results) -> tuple[object, ...]:
+    (batch, max_pages), scales = call.block_table.shape, (call.score_scale * math.log2(math.e), call.value_scale)
+    sequences = max(MIN_SEQUENCES, next_pow2(batch))
+    return call.block_table, call.lengths, results, *scales, batch, max_pages, call.layout, sequences
+
+
+def _merge_pieces(call: Attention, results: Results, stage2: Stage) -> Tensor:
+    at, batch = call.layout, call.q.shape[0]
+    usual = len(results.pieces) // 2 // batch + 1  # the pieces of a sequence of the mean length
+    pieces, heads, columns = (2, 4, 512) if usual <= 2 else (8, 1, 512) if usual <= 8 else (32, 1, 128)
+    columns = min(columns, at.value_block)
+    grid = (batch, cdiv(at.heads, heads), cdiv(at.value_dim, columns))
+    merge_pieces[grid](results, at, pieces, heads, columns, **_options(stage2))
+    out: Tensor = results.out
+    return out
 
 
 def _slices_then_merge(call: Attention, block_h: int, stage1: Stage, stage2: Stage) -> Tensor:

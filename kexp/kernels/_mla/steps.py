@@ -1,4 +1,4 @@
-"""The Triton kernels of `mla_decode`, and the pieces that its four kinds share.
+"""The Triton kernels of `mla_decode`, and the pieces that its kinds share.
 
 A program serves BLOCK_H query heads of one KV head of one sequence. With BLOCK_H of 16 or more it uses matrix
 products; with 1 it multiplies and sums. Scores are kept in base 2, which the hardware's exponential takes directly.
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from kexp.kernels._mla.shares import Results, destination, note_span, own_keys, own_share, own_slot
 
 
 class Layout(NamedTuple):
@@ -61,7 +63,7 @@ def _both_parts(rows: tl.tensor, real: tl.tensor, dtype: tl.constexpr, AT: tl.co
 
 @triton.jit
 def _scores(query: tl.tuple, keys: tl.tuple, scale: tl.tensor) -> tl.tensor:
-    """[heads, keys]. Scaled apart, the two products are not chained: see `attend_slice`."""
+    """[heads, keys]. Scaled apart, the two products are not chained: see `_attend`."""
     if query[0].shape[0] == 1:
         latent = tl.sum(query[0].to(tl.float32) * keys[0].to(tl.float32), axis=1)
         scores = (latent + tl.sum(query[1].to(tl.float32) * keys[1].to(tl.float32), axis=1))[None, :] * scale
@@ -87,6 +89,41 @@ def _absorb(top: tl.tensor, mass: tl.tensor, total: tl.tensor, scores: tl.tensor
     else:
         total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
     return higher, mass * fade + tl.sum(weights, axis=1), total
+
+
+@triton.jit
+def _attend(
+    query: tl.tuple,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    first_key: tl.tensor,
+    end: tl.tensor,
+    first_column: tl.tensor,
+    scales: tl.tuple,
+    AT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tuple:
+    """The log mass and BLOCK_DIM columns of the result, over some keys. `cache` starts at the KV head."""
+    DTYPE: tl.constexpr = query[0].dtype
+    top, mass, total = _no_keys_yet(query[0].shape[0], BLOCK_DIM)
+    for first in range(first_key, end, BLOCK_N):
+        slots, seen = _slots(pages, first, end, AT, BLOCK_N)
+        rows = cache + slots * (AT.kv_heads * (AT.value_dim + AT.rope_dim))
+        keys = _both_parts(rows, seen, DTYPE, AT)
+        scores = _scores(query, keys, scales[0])
+        # The branch also hides from Triton that one product feeds another. It would then give each warp its own rows,
+        # and with eight warps on 64 heads, compute every score twice.
+        if first + BLOCK_N > end:
+            scores = tl.where(seen[None, :], scores, float("-inf"))
+        if AT.value_block == BLOCK_DIM:  # the values are the keys' first columns, which are here already
+            values = keys[0]
+        else:
+            values = _columns(rows, seen, first_column, AT.value_dim, BLOCK_DIM).to(DTYPE)
+        top, mass, total = _absorb(top, mass, total, scores, values)
+    # No keys leave zeros and minus infinity, so a merge needs no special case.
+    mass = tl.maximum(mass, 1.0)
+    return top + tl.log2(mass), total * (scales[1] / mass)[:, None]
 
 
 @triton.jit(do_not_specialize=["max_pages", "splits"])
@@ -118,28 +155,67 @@ def attend_slice(
     blocks = tl.cdiv(length, BLOCK_N)
     end = tl.minimum((split + 1) * blocks // splits * BLOCK_N, length)
 
-    top, mass, total = _no_keys_yet(BLOCK_H, BLOCK_DIM)
-    for first in range(split * blocks // splits * BLOCK_N, end, BLOCK_N):
-        slots, seen = _slots(block_table + sequence * max_pages, first, end, AT, BLOCK_N)
-        rows = cache + (slots * AT.kv_heads + kv_head) * KEY_DIM
-        keys = _both_parts(rows, seen, q.dtype.element_ty, AT)
-        scores = _scores(query, keys, score_scale)
-        # The branch also hides from Triton that one product feeds another. It would then give each warp its own rows,
-        # and with eight warps on 64 heads, compute every score twice.
-        if first + BLOCK_N > end:
-            scores = tl.where(seen[None, :], scores, float("-inf"))
-        if AT.value_block == BLOCK_DIM:  # the values are the keys' first columns, which are here already
-            values = keys[0]
-        else:
-            values = _columns(rows, seen, first_column, AT.value_dim, BLOCK_DIM).to(q.dtype.element_ty)
-        top, mass, total = _absorb(top, mass, total, scores, values)
-
-    # A slice with no keys leaves zeros and minus infinity, so the merge needs no special case.
-    mass = tl.maximum(mass, 1.0)
+    pages, first_key = block_table + sequence * max_pages, split * blocks // splits * BLOCK_N
+    log_mass, result = _attend(
+        query,
+        cache + kv_head * KEY_DIM,
+        pages,
+        first_key,
+        end,
+        first_column,
+        (score_scale, value_scale),
+        AT,
+        BLOCK_N,
+        BLOCK_DIM,
+    )
     place = (sequence * AT.heads + heads) * splits + split
-    _store_rows(parts + place * AT.value_dim, real, first_column, total * (value_scale / mass)[:, None], AT)
+    _store_rows(parts + place * AT.value_dim, real, first_column, result, AT)
     if first_column == 0:
-        tl.store(log_masses + place, top + tl.log2(mass), real)
+        tl.store(log_masses + place, log_mass, real)
+
+
+@triton.jit(do_not_specialize=["batch", "max_pages"])
+def attend_share(
+    q: tl.tensor,
+    cache: tl.tensor,
+    block_table: tl.tensor,
+    lengths: tl.tensor,
+    results: Results,
+    score_scale: tl.tensor,
+    value_scale: tl.tensor,
+    batch: tl.tensor,
+    max_pages: tl.tensor,
+    AT: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """`balanced_tc`'s first stage: attention over one share of the batch's keys."""
+    KEY_DIM: tl.constexpr = AT.value_dim + AT.rope_dim
+    kv_head, heads, real = _own_heads(tl.program_id(0), AT, BLOCK_H)
+    share = own_share(lengths, batch, tl.arange(0, SEQUENCES), BLOCK_N)
+    start = share.start
+    for sequence in range(share.first, share.stop):
+        length = tl.load(lengths + sequence).to(tl.int32)
+        note_span(results.spans, sequence, start, share.size, length, BLOCK_N)
+        first_key, end, start = own_keys(start, share.size, length, BLOCK_N)
+        query = _both_parts(q + (sequence * AT.heads + heads) * KEY_DIM, real, q.dtype.element_ty, AT)
+        pages = block_table + sequence * max_pages
+        log_mass, result = _attend(
+            query,
+            cache + kv_head * KEY_DIM,
+            pages,
+            first_key,
+            end,
+            0,
+            (score_scale, value_scale),
+            AT,
+            BLOCK_N,
+            AT.value_block,
+        )
+        rows = destination(results, sequence, first_key, end, length, AT) + heads * AT.value_dim
+        _store_rows(rows, real, 0, result, AT)
+        tl.store(results.log_masses + own_slot(first_key) * AT.heads + heads, log_mass, real)
 
 
 @triton.jit
