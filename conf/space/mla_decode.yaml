@@ -1,5 +1,5 @@
 # The incumbent depends on the case, so it is the kernel file's default().
-runtime: [stage1.NUM_KV_SPLITS]
+runtime: [stage1.NUM_KV_SPLITS, stage1.PER_SM]
 branches:
   kernel_kind:
     v2_tc:
@@ -30,6 +30,35 @@ branches:
           and batch * cdiv(QH, stage1.BLOCK_H) * cdiv(VD, stage1.BLOCK_DIM) * stage1.NUM_KV_SPLITS <= 400)
           and (4 * stage1.NUM_KV_SPLITS * stage1.BLOCK_N > kv_len
           or batch * cdiv(QH, stage1.BLOCK_H) * cdiv(VD, stage1.BLOCK_DIM) * stage1.NUM_KV_SPLITS > 66)
+    balanced_tc:
+      knobs:
+        stage1:
+          BLOCK_N: [32, 64, 128]
+          BLOCK_H: [16, 32, 64]
+          PER_SM: [1, 2, 3]
+          num_warps: [4, 8]
+          num_stages: [2, 5, 7]
+        stage2: *merge
+      hints:
+        # One sequence has nothing to be balanced against, and a reader that fixes the splits knows no such kind.
+        - batch > 1 and not fixed_splits
+        - stage1.BLOCK_H <= max(16, next_pow2(QH // KVH))
+        - stage1.BLOCK_H * VD <= 128 * 32 * stage1.num_warps
+        # All of a multiprocessor's programs must be on it at once, or the last would run alone.
+        - >
+          2 * QKD * (stage1.BLOCK_H + stage1.BLOCK_N * (stage1.num_stages // 2 + (stage1.BLOCK_H >= 64)))
+          * stage1.PER_SM <= hardware.shared_memory
+    balanced_wgmma:
+      knobs:
+        stage1: {BLOCK_N: [32, 64], num_stages: [2, 5], AHEAD: [0, 1]}
+        stage2: *merge
+      constraints:
+        # The interpreter cannot run Gluon.
+        - hardware.vendor == 'nvidia' and hardware.capability == 90 and hardware.name != 'cpu'
+        - QKD == 576 and VD == 512 and cache_dtype == dtype and page_size % stage1.BLOCK_N == 0
+      hints:
+        - not fixed_splits and QH // KVH > 16
+        - stage1.num_stages == 160 // stage1.BLOCK_N and stage1.AHEAD < stage1.num_stages - 1
     # The other kinds read the keys once a head, or cannot split a sequence. They can win only on little work.
     v2:
       knobs:

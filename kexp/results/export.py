@@ -169,7 +169,7 @@ def _caveats(source: Exportable) -> Iterator[str]:
     if label := LABELS.get(source.table.provenance["timer"]):
         yield f"{label}."
     if source.replaced:
-        yield f"{source.replaced} winners are unknown to this file's reader, and give way to the best that it knows."
+        yield f"Its reader does not know {source.replaced} of the winners. Those cases get the best that it knows."
     if unconfirmed := sum("confirmed" in own and not own["confirmed"] and len(own) > 1 for own in figures):
         yield f"{unconfirmed} entries are the best so far, not yet confirmed in the finals."
     if untimed := sum(own.keys() == {"confirmed"} for own in figures):

@@ -18,6 +18,7 @@ print(json.dumps({{
     "keys": [[build.key for build in builds] for builds in needs],
     "hits": hits,
     "wgmma": any("wgmma" in compiled.asm["ptx"] for compiled in kernels),
+    "shared": max(compiled.metadata.shared for compiled in kernels),
     "targets": [compiled.metadata.target.arch for compiled in kernels],
 }}))
 """
@@ -32,13 +33,20 @@ KERNELS = {
         "kernel.default(256, 8)",
         4,
     ),
-    "mla_decode": (
+}
+MLA_KINDS = {
+    "v2_tc": "BLOCK_N=32, BLOCK_H=64, NUM_KV_SPLITS=2 + M % 3, num_warps=8, num_stages=2",
+    "balanced_tc": "BLOCK_N=32, BLOCK_H=64, PER_SM=1, num_warps=8, num_stages=2",
+    "balanced_wgmma": "BLOCK_N=32, num_stages=5, AHEAD=1",
+}
+KERNELS |= {
+    f"mla_decode {kind}": (
         "kernel.inputs(kernel.shared('cpu', [dict(batch=2, kv_len=256)], {dtype!r}, 64, False, 1, 576), "
         "{dtype!r}, 2, M, False, 64)",
-        "dict(VD=512, kernel_kind='v2_tc', stage2=dict(num_warps=4, num_stages=2), "
-        "stage1=dict(BLOCK_N=32, BLOCK_H=64, NUM_KV_SPLITS=2 + M % 3, num_warps=8, num_stages=2))",
+        f"dict(VD=512, kernel_kind={kind!r}, stage1=dict({stage1}), stage2=dict(num_warps=4, num_stages=2))",
         2,
-    ),
+    )
+    for kind, stage1 in MLA_KINDS.items()
 }
 
 
@@ -46,9 +54,10 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_launch_finds_what_was_compiled_ahead(name, dtype, tmp_path):
     inputs, config, count = KERNELS[name]
-    script = SCRIPT.format(tests=str(ROOT / "tests"), name=name, inputs=inputs.format(dtype=dtype), config=config)
+    module, inputs = name.split()[0], inputs.format(dtype=dtype)
+    script = SCRIPT.format(tests=str(ROOT / "tests"), name=module, inputs=inputs, config=config)
     seen = json.loads(python(script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
     assert seen["keys"][0] == seen["keys"][1] == seen["keys"][2], "every batch size shares the compiled kernels"
     assert seen["hits"] == [True] * count
-    assert seen["wgmma"]
+    assert seen["wgmma"] and seen["shared"] <= 232_448
     assert set(seen["targets"]) == {90}

@@ -6,6 +6,7 @@ from helpers import ON_CPU, table, trials
 
 import kexp
 from kexp.engines.mla.file import DEFAULT_FILE, device_word
+from kexp.results.run import Run
 
 NAME = "QH=16_KVH=1_QKD=576_VD=512_bf16_H100.json"
 H100 = "NVIDIA H100 80GB HBM3"
@@ -84,3 +85,24 @@ def test_the_kinds_compete_in_one_job_and_the_export_is_exact(cli):
         kind, *stages = won["config"].items()
         expected = dict([kind, ("best_config", dict(stages)), ("best_us", won["time_us"])])
         assert exported[str(won["case"]["batch"])] == {"40": expected}
+
+
+def test_a_winner_that_the_reader_does_not_know_gives_way_to_the_best_that_it_does(cli):
+    words = ["kernel=mla_decode", "model=tiny", "model.tp=4", "cases.batch=2", "cases.kv_len=40", "strategy=grid"]
+    narrow = "stage1.BLOCK_N == 32 and stage1.num_warps == 4 and stage1.num_stages == 2"
+    balanced = "kernel_kind == 'balanced_tc' and stage1.BLOCK_H == 16 and stage1.PER_SM == 1"
+    cli("run", *words, f"space.hints=[\"{narrow} and (kernel_kind == 'v2' or {balanced})\"]", *ON_CPU, "out=run")
+    times = {"balanced_tc": 1.0, "v2": 2.0, "v2_tc": 3.0}
+    searched = [trial for trial in trials("run") if trial.get("phase", "search") == "search"]
+    lines = (json.dumps(trial | {"time_us": times[trial["config"]["kernel_kind"]]}) + "\n" for trial in searched)
+    Path("run/trials.jsonl").write_text("".join(lines))
+    manifest = json.loads(Path("run/run.json").read_text())
+    write(manifest | {"timer": "replay", "provenance": manifest["provenance"] | {"device": H100}}, "run/run.json")
+
+    said = cli("export", "run", "--format", "mla", "--to", "tuned").stdout
+    assert "does not know 1 of the winners" in said
+    exported = json.loads(next(Path("tuned").iterdir()).read_text())["2"]["40"]
+    assert (exported["kernel_kind"], exported["best_us"]) == ("v2", 2.0)
+
+    write(Run.read(Path("run")).table_json(), "table.json")
+    assert "Give its run" in cli("export", "table.json", "--format", "mla", "--to", "other", expect=2).stderr

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kexp.core.errors import InputError
 from kexp.kernels._common import cdiv, multiprocessors, next_pow2
 from kexp.kernels._mla.shares import Results, merge_pieces
 from kexp.kernels._mla.steps import Layout, attend_share, attend_slice, merge_slices, weigh_values, write_scores
@@ -34,8 +35,20 @@ class Attention(NamedTuple):
         widths = (self.value_dim, key_dim - self.value_dim)
         return Layout(heads, kv_heads, *widths, page_size, *(max(MIN_DOT, next_pow2(width)) for width in widths))
 
+    def suits(self, kind: str, stage1: Stage) -> bool:
+        """Whether the kind can run this call. All can but `balanced_wgmma`."""
+        if kind != "balanced_wgmma":
+            return True
+        at, is_16_bit = self.layout, self.cache.dtype == self.q.dtype and self.q.itemsize == 2
+        return is_16_bit and (at.value_dim, at.rope_dim, at.page_size % stage1["BLOCK_N"]) == (512, 64, 0)
+
 
 def attend(call: Attention, kind: str, stage1: Stage, stage2: Stage) -> Tensor:
+    if not call.suits(kind, stage1):
+        raise InputError(
+            f"{kind} takes keys of 576 and values of 512 columns, q and the cache in one 16-bit dtype, and pages of "
+            f"a multiple of {stage1['BLOCK_N']} tokens; got {call.layout}, {call.q.dtype} and {call.cache.dtype}"
+        )
     if kind == "balanced_wgmma":
         return _shares_in_roles(call, stage1, stage2)
     block_h = stage1.get("BLOCK_H", MIN_DOT) if kind.endswith("_tc") else 1
