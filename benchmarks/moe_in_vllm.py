@@ -47,7 +47,8 @@ def compare(run: Run, empty: str, exported: str) -> None:
             times.append(graph_times(*(partial(with_tables, folder, call) for folder in (empty, exported))))
         before, after = map(mean, zip(*times, strict=True))
         gains.append((result.gain.ratio, before / after))
-        print(f"M={M:<6} {before:8.1f} us to {after:8.1f}: {before / after:.3f}x; kexp said {result.gain.ratio:.3f}x")
+        said = f"{result.incumbent_us:.1f} to {result.winner.time:.1f}: {result.gain.ratio:.3f}x"
+        print(f"M={M:<6} {before:8.1f} us to {after:8.1f}: {before / after:.3f}x; kexp said {said}")
     said, found = map(geometric_mean, zip(*gains, strict=True))
     print(
         f"{run.name}: {found:.3f}x in vLLM, and {min(gain for _, gain in gains):.3f}x at worst; kexp said {said:.3f}x"
