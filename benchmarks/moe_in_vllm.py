@@ -2,7 +2,8 @@
 
 python benchmarks/moe_in_vllm.py RUN ...      # runs of kernel=vllm_moe or fused_moe, in bf16 or fp16
 
-The whole call is timed, with the grouping, the activation and the sum, which no table changes.
+The whole call is timed, with the grouping, the activation and the sum, which no table changes. Under expert
+parallelism, `fused_experts` of vLLM 0.26 drops other ranks' tiles, and its server does not. Both ways are timed.
 """
 
 import os
@@ -13,6 +14,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import geometric_mean, mean
+from unittest.mock import patch
 
 import torch
 from common import graph_times
@@ -24,6 +26,8 @@ from kexp.results.run import Run
 
 vllm = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
 
+align = vllm.moe_align_block_size
+
 ROUTINGS = 4
 
 
@@ -31,6 +35,10 @@ def with_tables(folder: str, call: Callable[[], torch.Tensor]) -> torch.Tensor:
     os.environ["VLLM_TUNED_CONFIG_FOLDER"] = folder
     vllm.get_moe_configs.cache_clear()
     return call()
+
+
+def keeping_all_tiles(*args: object, ignore_invalid_experts: bool) -> object:
+    return align(*args)
 
 
 def compare(run: Run, empty: str, exported: str) -> None:
@@ -59,4 +67,8 @@ if __name__ == "__main__":
     for folder in map(Path, sys.argv[1:]):
         with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as exported:
             print(*export(find_exportables([folder]), "vllm", Path(exported)), sep="\n")
-            compare(Run.read(folder), empty, exported)
+            compare(run := Run.read(folder), empty, exported)
+            if run.manifest.context["ep"] > 1:
+                print("With other ranks' tiles kept, as in the server:")
+                with patch.object(vllm, "moe_align_block_size", keeping_all_tiles):
+                    compare(run, empty, exported)
