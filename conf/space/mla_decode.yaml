@@ -50,7 +50,7 @@ branches:
           * stage1.PER_SM <= hardware.shared_memory
     balanced_wgmma:
       knobs:
-        stage1: {BLOCK_N: [32, 64], num_stages: [2, 5], AHEAD: [0, 1]}
+        stage1: {BLOCK_N: [32, 64]}
         stage2: *merge
       constraints:
         # The interpreter cannot run Gluon.
@@ -58,7 +58,8 @@ branches:
         - QKD == 576 and VD == 512 and cache_dtype == dtype and page_size % stage1.BLOCK_N == 0
       hints:
         - not fixed_splits and QH // KVH > 16
-        - stage1.num_stages == 160 // stage1.BLOCK_N and stage1.AHEAD < stage1.num_stages - 1
+        # Small blocks are a quarter slower, and serve only pages that large ones do not divide.
+        - stage1.BLOCK_N == 64 or page_size % 64 != 0
     # The other kinds read the keys once a head, or cannot split a sequence. They can win only on little work.
     v2:
       knobs:

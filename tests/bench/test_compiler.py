@@ -37,7 +37,7 @@ KERNELS = {
 MLA_KINDS = {
     "v2_tc": "BLOCK_N=32, BLOCK_H=64, NUM_KV_SPLITS=2 + M % 3, num_warps=8, num_stages=2",
     "balanced_tc": "BLOCK_N=32, BLOCK_H=64, PER_SM=1, num_warps=8, num_stages=2",
-    "balanced_wgmma": "BLOCK_N=32, num_stages=5, AHEAD=1",
+    "balanced_wgmma": "BLOCK_N=64",
 }
 KERNELS |= {
     f"mla_decode {kind}": (

@@ -168,7 +168,10 @@ def test_deepseeks_shape_replays_in_a_cuda_graph_with_other_lengths(kind, cache_
     torch.testing.assert_close(result.float(), expected, atol=2e-2, rtol=2e-2)
 
 
-IN_ROLES = {"kernel_kind": "balanced_wgmma", "stage1": {"BLOCK_N": 32, "num_stages": 5, "AHEAD": 1}, "stage2": OPTIONS}
+def in_roles(block):
+    return {"kernel_kind": "balanced_wgmma", "stage1": {"BLOCK_N": block}, "stage2": OPTIONS}
+
+
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -178,14 +181,16 @@ on_hopper = pytest.mark.skipif(
 @on_hopper
 @pytest.mark.parametrize("lengths", [[0], [1], [0, 1, 4001, 64, 33, 0, 9000, 700], [3] * 300, [40_000]], ids=len)
 @pytest.mark.parametrize(
-    "shape", [{"QH": 128, "page_size": 64, "dtype": "bf16"}, {"QH": 140, "KVH": 2, "page_size": 32}], ids=str
+    "shape",
+    [{"QH": 128, "page_size": 64, "dtype": "bf16"}, *({"QH": 140, "KVH": 2, "page_size": n} for n in (32, 128))],
+    ids=str,
 )
 def test_the_hopper_kind_matches_the_reference(lengths, shape):
     arguments = problem("cuda", lengths, QKD=576, VD=512, **shape)
-    assert_right(arguments, IN_ROLES, 2e-2 if shape.get("dtype") == "bf16" else 3e-3)
+    assert_right(arguments, in_roles(min(64, shape["page_size"])), 2e-2 if shape.get("dtype") == "bf16" else 3e-3)
 
 
 @pytest.mark.parametrize("change", [{"cache_dtype": "fp8"}, {"page_size": 16}, {"QKD": 320, "VD": 256}], ids=str)
 def test_the_hopper_kind_refuses_what_it_cannot_run(device, change):
     with pytest.raises(kexp.InputError, match="balanced_wgmma takes keys of 576"):
-        mla_decode.run(*problem(device, [9], **{"QKD": 576, "VD": 512, "page_size": 64} | change), **IN_ROLES)
+        mla_decode.run(*problem(device, [9], **{"QKD": 576, "VD": 512, "page_size": 64} | change), **in_roles(32))

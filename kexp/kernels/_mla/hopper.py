@@ -5,7 +5,7 @@
     weigh   2 x four    each adds up half of the result's columns, from the weights and the keys' latent part
 
 The tensor cores work on one block's values while the next block's scores are made. The scorer has no result to hold,
-so it keeps half of the queries' latent part in its registers, which leaves shared memory for a deeper ring.
+so it keeps half of the queries' latent part in its registers, and its product reads that much less shared memory.
 """
 
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from kexp.kernels._mla.shares import Results, Share, destination, note_span, own
 HEADS = gl.constexpr(64)  # the rows of a matrix instruction
 LATENT, HALF, ROPE = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
 KEY_DIM = gl.constexpr(576)
+RING_KEYS = gl.constexpr(160)  # the most that shared memory has room for
 WEIGHER_REGISTERS, FETCHER_REGISTERS = gl.constexpr(160), gl.constexpr(24)  # which leaves the scorer 168
 
 # An instruction of 256 columns would need more registers than each warp has when the kernel starts.
@@ -142,7 +143,7 @@ def _load_query(q: gl.tensor, rest: gl.tuple, AT: gl.constexpr, SCORES: gl.const
 
 
 @gluon.jit
-def _start_scores(query: gl.tuple, ring: Ring, step: gl.tensor, SCORES: gl.constexpr) -> gl.base_value:
+def _scores(query: gl.tuple, ring: Ring, step: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
     mbarrier.wait(ring.filled.index(step % ring.rope.shape[0]), step // ring.rope.shape[0] & 1)
     latent = _keys(ring.latent, step)
     keys = (latent.slice(0, HALF, dim=1), latent.slice(HALF, HALF, dim=1), _keys(ring.rope, step))
@@ -152,7 +153,7 @@ def _start_scores(query: gl.tuple, ring: Ring, step: gl.tensor, SCORES: gl.const
         pending = hopper.warpgroup_mma(
             query[part], keys[part].permute((1, 0)), pending, use_acc=part > 0, is_async=True
         )
-    return pending
+    return hopper.warpgroup_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
@@ -166,7 +167,6 @@ def _score(
     log_masses: gl.tensor,
     scale: gl.tensor,
     AT: gl.constexpr,
-    AHEAD: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = ring.rope.shape[2]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
@@ -177,14 +177,8 @@ def _score(
         if first_key < end:
             query = _load_query(q + sequence * AT.heads * KEY_DIM, rest, AT, SCORES)
             top, mass = gl.full([HEADS], float("-inf"), gl.float32, BY_HEAD), gl.zeros([HEADS], gl.float32, BY_HEAD)
-            if AHEAD:
-                following = hopper.warpgroup_mma_wait(0, deps=[_start_scores(query, ring, step, SCORES)])
             for left in range(end - first_key, 0, -BLOCK_N):
-                if AHEAD:
-                    scores = following * scale
-                    pending = _start_scores(query, ring, step + (left > BLOCK_N).to(gl.int32), SCORES)
-                else:
-                    scores = hopper.warpgroup_mma_wait(0, deps=[_start_scores(query, ring, step, SCORES)]) * scale
+                scores = _scores(query, ring, step, SCORES) * scale
                 seen = gl.arange(0, BLOCK_N, gl.SliceLayout(0, SCORES)) >= BLOCK_N - left
                 scores = gl.where(seen[None, :], scores, float("-inf"))
                 higher = gl.maximum(top, gl.max(scores, 1))
@@ -198,8 +192,6 @@ def _score(
                 hopper.fence_async_shared()
                 mbarrier.arrive(handover.given)
                 step += 1
-                if AHEAD:
-                    following = hopper.warpgroup_mma_wait(0, deps=[pending])
             heads, real = _own_heads(AT, SCORES)
             gl.store(log_masses + own_slot(first_key) * AT.heads + heads, top + gl.log2(mass), real)
 
@@ -250,11 +242,10 @@ def attend_share_in_roles(
     max_pages: gl.tensor,
     AT: gl.constexpr,
     SEQUENCES: gl.constexpr,
-    SLOTS: gl.constexpr,
-    AHEAD: gl.constexpr,
 ) -> None:
     """Both descriptors see the cache as [blocks, BLOCK_N, the columns of all KV heads]."""
     BLOCK_N: gl.constexpr = rope.block_shape[1]
+    SLOTS: gl.constexpr = RING_KEYS // BLOCK_N
     DTYPE: gl.constexpr = rope.dtype
     # Each warp has all the lengths, so that their sums need no shared memory.
     sequences = gl.arange(0, SEQUENCES, gl.BlockedLayout([SEQUENCES // 32], [32], [4], [0]))
@@ -279,7 +270,7 @@ def attend_share_in_roles(
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_score, (share, ring, lengths, handover, q, rest, results.log_masses, score_scale, AT, AHEAD)),
+            (_score, (share, ring, lengths, handover, q, rest, results.log_masses, score_scale, AT)),
             (_weigh, (share, ring, lengths, handover, results, value_scale, AT, 0)),
             (_weigh, (share, ring, lengths, handover, results, value_scale, AT, HALF)),
             (_fetch, (share, ring, lengths, (latent, rope), block_table, max_pages, results.spans, AT)),

@@ -75,9 +75,8 @@ def _shares_in_roles(call: Attention, stage1: Stage, stage2: Stage) -> Tensor:
         TensorDescriptor.from_tensor(blocks, [1, block_n, width], hopper.TMA_TILE.value)
         for width in (at.value_dim, at.rope_dim)
     )
-    hopper.attend_share_in_roles[grid](
-        call.q, latent, rope, *_share_arguments(call, results), stage1["num_stages"], stage1["AHEAD"], maxnreg=128
-    )
+    # Four groups of warps start with an equal part of the registers, and then trade them.
+    hopper.attend_share_in_roles[grid](call.q, latent, rope, *_share_arguments(call, results), maxnreg=128)
     return _merge_pieces(call, results, stage2)
 
 

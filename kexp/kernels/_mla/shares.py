@@ -61,6 +61,7 @@ def own_keys(start: tl.tensor, size: tl.tensor, length: tl.tensor, BLOCK_N: tl.c
 
 @triton.jit
 def own_slot(first_key: tl.tensor) -> tl.tensor:
+    """A whole sequence may write its log mass here too, since the one that leaves the share comes last."""
     return 2 * tl.program_id(1) + (first_key == 0).to(tl.int32)
 
 
