@@ -15,11 +15,11 @@ MIXTRAL_TP4 = {"E": 8, "N": 3584, "K": 4096, "topk": 2}
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
-def cold_run(*words: str, checkout: Path | None = None) -> float:
+def cold_run(*words: str, checkout: Path | None = None, verb: str = "run") -> float:
     """The wall time of one whole `kexp run`, from an empty Triton cache. `checkout` holds another version of kexp."""
     with tempfile.TemporaryDirectory() as cache:
         started = time.monotonic()
-        command, environment = [sys.executable, "-m", "kexp", "run", *words], os.environ | {"TRITON_CACHE_DIR": cache}
+        command, environment = [sys.executable, "-m", "kexp", verb, *words], os.environ | {"TRITON_CACHE_DIR": cache}
         subprocess.run(command, env=environment, cwd=checkout, stdout=sys.stderr, check=True)
         return time.monotonic() - started
 

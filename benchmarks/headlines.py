@@ -1,12 +1,14 @@
-"""The README's GPU figures, in one command. It needs an H100, since some are set against recordings of that card.
+"""The README's GPU figures, in one command. It needs vLLM, and an H100, whose recordings some are set against.
 
-python benchmarks/headlines.py                                      # all of them, in about six minutes
+python benchmarks/headlines.py                                      # all of them
 python benchmarks/headlines.py tables --against ../older_checkout   # the MoE tables, beside another version's
 """
 
 import argparse
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -16,12 +18,25 @@ from common import RECORDINGS, cold_run
 
 import kexp
 from kexp.bench.recording import Recording
+from kexp.core import layout
 from kexp.core.standings import Standings
 from kexp.results.run import Run
 
 ROOT = Path(__file__).parent.parent
 MIXTRAL_TP4 = ("kernel=fused_moe", "model=mixtral_8x7b", "model.tp=4")
 MIXTRAL_TP8_ON_VLLM = ("kernel=vllm_moe", "model=mixtral_8x7b", "model.tp=8")
+LLAMA_WITH_LORA = (str(ROOT / "experiments/models/llama_8b"), "--lora-rank=16", "--max-loras=4")
+NO_TORCH_COMPILE = (
+    "engine.args=[--compilation-config,{mode:0,cudagraph_mode:FULL_DECODE_ONLY,cudagraph_capture_sizes:[1,8,16]}]"
+)
+
+
+def deployment(out: Path, _: argparse.Namespace) -> None:
+    """The second command resumes the first, and so only adds the race."""
+    words = (*LLAMA_WITH_LORA, "--to", str(out / "tuned"), f"out={out / 'run'}")
+    print(f"Tuned in {cold_run(*words, verb='tune'):.1f} s")
+    print(f"Verified in {cold_run(*words, '--verify', NO_TORCH_COMPILE, verb='tune'):.1f} s")
+    print((out / "run" / layout.SUMMARY).read_text())
 
 
 def tables(out: Path, options: argparse.Namespace) -> None:
@@ -51,7 +66,8 @@ def race(words: tuple[str, ...], folder: Path, other: Path) -> str:
     """Each of the other table's keys is timed with both entries in turns."""
     sizes = ",".join(str(row.case["M"]) for row in Run.read(other).entries)
     both = f"retime={folder}", f"incumbent={other}", f"cases.M=[{sizes}]", "timing.rounds=10"
-    kexp.run(*words, *both, "tracking.enabled=false", f"out={folder}_raced")
+    with redirect_stdout(sys.stderr):
+        kexp.run(*words, *both, "tracking.enabled=false", f"out={folder}_raced")
     run = Run.read(Path(f"{folder}_raced"))
     ratios = {
         row.case["M"]: times[row.retimed].time / times[row.incumbent].time
@@ -79,7 +95,9 @@ def graphs(out: Path, _: argparse.Namespace) -> None:
     against_torch.main([out])
 
 
-FIGURES: dict[str, Callable[[Path, argparse.Namespace], None]] = {f.__name__: f for f in (tables, mla, grouped, graphs)}
+FIGURES: dict[str, Callable[[Path, argparse.Namespace], None]] = {
+    f.__name__: f for f in (deployment, tables, mla, grouped, graphs)
+}
 
 
 def main() -> None:
