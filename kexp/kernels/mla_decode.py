@@ -7,7 +7,9 @@ The cache has q's dtype, or is fp8 and stands for its values times `cache_scale`
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache as once
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -65,6 +67,12 @@ def _shipped_table(QH: int, KVH: int, QKD: int, VD: int, dtype: torch.dtype, dev
     major, minor = torch.cuda.get_device_capability(device)
     capability = None if torch.version.hip else 10 * major + minor  # AMD's gfx90a calls itself 9.0 too
     return shipped.nearest_table(shape, torch.cuda.get_device_name(device), capability)
+
+
+def load() -> None:
+    """A run's hash covers what is imported by now. A Triton whose Gluon differs fails only the kind that needs it."""
+    with suppress(ImportError, AttributeError, TypeError):
+        import_module("kexp.kernels._mla.hopper")
 
 
 def shared(

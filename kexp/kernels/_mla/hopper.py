@@ -40,7 +40,10 @@ TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 TMA_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name up to Triton 3.6
+# Triton has renamed these since 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Ring(NamedTuple):
@@ -121,8 +124,8 @@ def _fetch(
             mbarrier.wait(ring.emptied.index(slot), step // SLOTS & 1 ^ 1)  # a new barrier lets the first lap through
             filled = ring.filled.index(slot)
             mbarrier.expect(filled, 2 * BLOCK_N * KEY_DIM)
-            tma.async_copy_global_to_shared(cache[0], [block, row, column], filled, ring.latent.index(slot))
-            tma.async_copy_global_to_shared(cache[1], [block, row, column + LATENT], filled, ring.rope.index(slot))
+            tma_load(cache[0], [block, row, column], filled, ring.latent.index(slot))
+            tma_load(cache[1], [block, row, column + LATENT], filled, ring.rope.index(slot))
             step += 1
 
 
@@ -132,7 +135,7 @@ def _load_query(q: gl.tensor, rest: gl.tuple, AT: gl.constexpr, SCORES: gl.const
     barrier()  # every warp is done with the last sequence's
     for part in gl.static_range(2):
         at, real = _own_tile(q + HALF * (1 + part), KEY_DIM, rest[part].shape[1], AT, COPIES)
-        async_copy.async_copy_global_to_shared(rest[part], at, real)
+        async_load(rest[part], at, real)
     async_copy.commit_group()
     at, real = _own_tile(q, KEY_DIM, HALF, AT, gl.DotOperandLayout(0, SCORES, 2))
     held = gl.load(at, real, other=0.0)

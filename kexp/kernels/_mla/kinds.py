@@ -39,6 +39,8 @@ class Attention(NamedTuple):
         """Whether the kind can run this call. All can but `balanced_wgmma`."""
         if kind != "balanced_wgmma":
             return True
+        if self.q.is_cuda and (torch.version.hip or torch.cuda.get_device_capability(self.q.device) != (9, 0)):
+            return False
         at, is_16_bit = self.layout, self.cache.dtype == self.q.dtype and self.q.itemsize == 2
         return is_16_bit and (at.value_dim, at.rope_dim, at.page_size % stage1["BLOCK_N"]) == (512, 64, 0)
 
@@ -47,7 +49,8 @@ def attend(call: Attention, kind: str, stage1: Stage, stage2: Stage) -> Tensor:
     if not call.suits(kind, stage1):
         raise InputError(
             f"{kind} takes keys of 576 and values of 512 columns, q and the cache in one 16-bit dtype, and pages of "
-            f"a multiple of {stage1['BLOCK_N']} tokens; got {call.layout}, {call.q.dtype} and {call.cache.dtype}"
+            f"a multiple of {stage1['BLOCK_N']} tokens, on a Hopper GPU; "
+            f"got {call.layout}, {call.q.dtype} and {call.cache.dtype}"
         )
     if kind == "balanced_wgmma":
         return _shares_in_roles(call, stage1, stage2)
