@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from kexp.kernels._mla.shares import Results, Share, destination, note_span, own_keys, own_share, own_slot
+from kexp.kernels._mla.shares import Share, ShareResults, destination, note_span, own_keys, own_share, own_slot
 
 HEADS = gl.constexpr(64)  # the rows of a matrix instruction
 LATENT, HALF, ROPE = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
@@ -205,7 +205,7 @@ def _weigh(
     ring: Ring,
     lengths: gl.tensor,
     handover: Handover,
-    results: Results,
+    results: ShareResults,
     scale: gl.tensor,
     AT: gl.constexpr,
     FIRST_COLUMN: gl.constexpr,
@@ -238,7 +238,7 @@ def attend_share_in_roles(
     rope: tma.tensor_descriptor,
     block_table: gl.tensor,
     lengths: gl.tensor,
-    results: Results,
+    results: ShareResults,
     score_scale: gl.tensor,
     value_scale: gl.tensor,
     batch: gl.tensor,

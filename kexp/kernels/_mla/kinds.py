@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kexp.core.errors import InputError
 from kexp.kernels._common import cdiv, multiprocessors, next_pow2
-from kexp.kernels._mla.shares import Results, merge_pieces
+from kexp.kernels._mla.shares import ShareResults, merge_pieces
 from kexp.kernels._mla.steps import Layout, attend_share, attend_slice, merge_slices, weigh_values, write_scores
 
 Stage = Mapping[str, int]
@@ -83,11 +83,11 @@ def _shares_in_roles(call: Attention, stage1: Stage, stage2: Stage) -> Tensor:
     return _merge_pieces(call, results, stage2)
 
 
-def _share_out(call: Attention, block_h: int, per_sm: int) -> tuple[tuple[int, int], Results]:
+def _share_out(call: Attention, block_h: int, per_sm: int) -> tuple[tuple[int, int], ShareResults]:
     """As many workers as run at once. One worker's groups of heads are neighbours, and share keys in the L2 cache."""
     at, batch, groups = call.layout, call.q.shape[0], _head_groups(call.layout, block_h)
     workers = max(1, per_sm * multiprocessors(call.q.device) // groups)
-    return (groups, workers), Results(
+    return (groups, workers), ShareResults(
         call.q.new_empty(batch, at.heads, at.value_dim),
         call.q.new_empty(2 * workers, at.heads, at.value_dim),
         call.q.new_empty(2 * workers, at.heads, dtype=torch.float32),
@@ -95,13 +95,13 @@ def _share_out(call: Attention, block_h: int, per_sm: int) -> tuple[tuple[int, i
     )
 
 
-def _share_arguments(call: Attention, results: Results) -> tuple[object, ...]:
+def _share_arguments(call: Attention, results: ShareResults) -> tuple[object, ...]:
     (batch, max_pages), scales = call.block_table.shape, (call.score_scale * math.log2(math.e), call.value_scale)
     sequences = max(MIN_SEQUENCES, next_pow2(batch))
     return call.block_table, call.lengths, results, *scales, batch, max_pages, call.layout, sequences
 
 
-def _merge_pieces(call: Attention, results: Results, stage2: Stage) -> Tensor:
+def _merge_pieces(call: Attention, results: ShareResults, stage2: Stage) -> Tensor:
     at, batch = call.layout, call.q.shape[0]
     usual = len(results.pieces) // 2 // batch + 1  # the pieces of a sequence of the mean length
     pieces, heads, columns = (2, 4, 512) if usual <= 2 else (8, 1, 512) if usual <= 8 else (32, 1, 128)

@@ -25,7 +25,7 @@ class Share(NamedTuple):
     size: tl.tensor
 
 
-class Results(NamedTuple):
+class ShareResults(NamedTuple):
     out: tl.tensor
     """[batch, heads, value_dim]"""
     pieces: tl.tensor
@@ -67,7 +67,12 @@ def own_slot(first_key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def destination(
-    results: Results, sequence: tl.tensor, first_key: tl.tensor, end: tl.tensor, length: tl.tensor, AT: tl.constexpr
+    results: ShareResults,
+    sequence: tl.tensor,
+    first_key: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    AT: tl.constexpr,
 ) -> tl.tensor:
     """Where the [heads, value_dim] result of these keys goes."""
     SIZE: tl.constexpr = AT.heads * AT.value_dim
@@ -86,7 +91,7 @@ def note_span(
 
 @triton.jit
 def merge_pieces(
-    results: Results, AT: tl.constexpr, PIECES: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+    results: ShareResults, AT: tl.constexpr, PIECES: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """A softmax over a cut sequence's pieces, with their log masses as scores. It reads PIECES of them at once."""
     sequence = tl.program_id(0).to(tl.int64)

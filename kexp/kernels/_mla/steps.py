@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kexp.kernels._mla.shares import Results, destination, note_span, own_keys, own_share, own_slot
+from kexp.kernels._mla.shares import ShareResults, destination, note_span, own_keys, own_share, own_slot
 
 
 class Layout(NamedTuple):
@@ -180,7 +180,7 @@ def attend_share(
     cache: tl.tensor,
     block_table: tl.tensor,
     lengths: tl.tensor,
-    results: Results,
+    results: ShareResults,
     score_scale: tl.tensor,
     value_scale: tl.tensor,
     batch: tl.tensor,
