@@ -16,7 +16,7 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 20
 
 
 def cold_run(*words: str, checkout: Path | None = None, verb: str = "run") -> float:
-    """The wall time of one whole `kexp run`, from an empty Triton cache. `checkout` holds another version of kexp."""
+    """The wall time of one whole `kexp VERB`, from an empty Triton cache. `checkout` holds another version of kexp."""
     with tempfile.TemporaryDirectory() as cache:
         started = time.monotonic()
         command, environment = [sys.executable, "-m", "kexp", verb, *words], os.environ | {"TRITON_CACHE_DIR": cache}

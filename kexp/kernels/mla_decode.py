@@ -70,7 +70,7 @@ def _shipped_table(QH: int, KVH: int, QKD: int, VD: int, dtype: torch.dtype, dev
 
 
 def load() -> None:
-    """A run's hash covers what is imported by now. A Triton whose Gluon differs fails only the kind that needs it."""
+    """Import the Gluon kind, so that the run's source hash covers it. If Gluon has changed, only that kind fails."""
     with suppress(ImportError, AttributeError, TypeError):
         import_module("kexp.kernels._mla.hopper")
 

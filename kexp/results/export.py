@@ -106,8 +106,8 @@ def _readable(source: Exportable, module: ModuleType | None, name: str) -> Expor
         return source
     if not source.run:
         raise InputError(
-            f"the reader of --format {name} knows no such config as {unread} of the winners in {source.path}. "
-            "Give its run, which has the next best."
+            f"the program that reads --format {name} cannot run {unread} of the winners in {source.path}. "
+            "Give its run folder, which has the next best configs."
         )
     return Exportable.of(source.run.limited_to(reads))._replace(replaced=unread)
 

@@ -53,7 +53,7 @@ def _watch_classes(root: Any) -> None:
 
 
 def _watch_class(kind: Any) -> None:
-    # The kernels that Inductor generates have a class of its own, and are neither the program's nor ours to steer.
+    # Inductor has a class for the kernels that it generates. They are not the program's, so nothing steers them.
     if not (own_run := vars(kind).get("run")) or kind.__module__.startswith("torch."):
         return
 

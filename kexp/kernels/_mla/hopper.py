@@ -146,7 +146,7 @@ def _load_query(q: gl.tensor, rest: gl.tuple, AT: gl.constexpr, SCORES: gl.const
 
 
 @gluon.jit
-def _scores(query: gl.tuple, ring: Ring, step: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+def _block_scores(query: gl.tuple, ring: Ring, step: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
     mbarrier.wait(ring.filled.index(step % ring.rope.shape[0]), step // ring.rope.shape[0] & 1)
     latent = _keys(ring.latent, step)
     keys = (latent.slice(0, HALF, dim=1), latent.slice(HALF, HALF, dim=1), _keys(ring.rope, step))
@@ -181,7 +181,7 @@ def _score(
             query = _load_query(q + sequence * AT.heads * KEY_DIM, rest, AT, SCORES)
             top, mass = gl.full([HEADS], float("-inf"), gl.float32, BY_HEAD), gl.zeros([HEADS], gl.float32, BY_HEAD)
             for left in range(end - first_key, 0, -BLOCK_N):
-                scores = _scores(query, ring, step, SCORES) * scale
+                scores = _block_scores(query, ring, step, SCORES) * scale
                 seen = gl.arange(0, BLOCK_N, gl.SliceLayout(0, SCORES)) >= BLOCK_N - left
                 scores = gl.where(seen[None, :], scores, float("-inf"))
                 higher = gl.maximum(top, gl.max(scores, 1))

@@ -11,6 +11,7 @@ from kexp.core.errors import InputError
 from kexp.kernels._common import cdiv, multiprocessors, next_pow2
 from kexp.kernels._mla.shares import ShareResults, merge_pieces
 from kexp.kernels._mla.steps import Layout, attend_share, attend_slice, merge_slices, weigh_values, write_scores
+from kexp.kernels._moe.platform import nvidia_capability
 
 Stage = Mapping[str, int]
 
@@ -35,23 +36,8 @@ class Attention(NamedTuple):
         widths = (self.value_dim, key_dim - self.value_dim)
         return Layout(heads, kv_heads, *widths, page_size, *(max(MIN_DOT, next_pow2(width)) for width in widths))
 
-    def suits(self, kind: str, stage1: Stage) -> bool:
-        """Whether the kind can run this call. All can but `balanced_wgmma`."""
-        if kind != "balanced_wgmma":
-            return True
-        if self.q.is_cuda and (torch.version.hip or torch.cuda.get_device_capability(self.q.device) != (9, 0)):
-            return False
-        at, is_16_bit = self.layout, self.cache.dtype == self.q.dtype and self.q.itemsize == 2
-        return is_16_bit and (at.value_dim, at.rope_dim, at.page_size % stage1["BLOCK_N"]) == (512, 64, 0)
-
 
 def attend(call: Attention, kind: str, stage1: Stage, stage2: Stage) -> Tensor:
-    if not call.suits(kind, stage1):
-        raise InputError(
-            f"{kind} takes keys of 576 and values of 512 columns, q and the cache in one 16-bit dtype, and pages of "
-            f"a multiple of {stage1['BLOCK_N']} tokens, on a Hopper GPU; "
-            f"got {call.layout}, {call.q.dtype} and {call.cache.dtype}"
-        )
     if kind == "balanced_wgmma":
         return _shares_in_roles(call, stage1, stage2)
     block_h = stage1.get("BLOCK_H", MIN_DOT) if kind.endswith("_tc") else 1
@@ -67,12 +53,24 @@ def _shares_then_merge(call: Attention, block_h: int, stage1: Stage, stage2: Sta
     return _merge_pieces(call, results, stage2)
 
 
+def _suits_wgmma(call: Attention, block_n: int) -> bool:
+    at, is_16_bit = call.layout, call.cache.dtype == call.q.dtype and call.q.itemsize == 2
+    has_shape = (at.value_dim, at.rope_dim) == (512, 64) and at.page_size % block_n == 0
+    return nvidia_capability() == 90 and is_16_bit and has_shape
+
+
 def _shares_in_roles(call: Attention, stage1: Stage, stage2: Stage) -> Tensor:
+    at, block_n = call.layout, stage1["BLOCK_N"]
+    if not _suits_wgmma(call, block_n):
+        raise InputError(
+            "balanced_wgmma takes keys of 576 and values of 512 columns, q and the cache in one 16-bit dtype, and "
+            f"pages of a multiple of {block_n} tokens, on a Hopper GPU; got {at}, {call.q.dtype} and {call.cache.dtype}"
+        )
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     from kexp.kernels._mla import hopper  # Gluon is experimental, and no other kind should depend on it
 
-    at, block_n, (grid, results) = call.layout, stage1["BLOCK_N"], _share_out(call, hopper.HEADS.value, 1)
+    grid, results = _share_out(call, hopper.HEADS.value, 1)
     blocks = call.cache.view(-1, block_n, at.kv_heads * call.q.shape[2])
     latent, rope = (
         TensorDescriptor.from_tensor(blocks, [1, block_n, width], hopper.TMA_TILE.value)

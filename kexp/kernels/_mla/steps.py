@@ -1,6 +1,6 @@
 """The Triton kernels of `mla_decode`, and the pieces that its kinds share.
 
-A program serves BLOCK_H query heads of one KV head of one sequence. With BLOCK_H of 16 or more it uses matrix
+A program serves BLOCK_H query heads of one KV head, one sequence at a time. With BLOCK_H of 16 or more it uses matrix
 products; with 1 it multiplies and sums. Scores are kept in base 2, which the hardware's exponential takes directly.
 """
 
