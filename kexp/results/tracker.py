@@ -29,15 +29,22 @@ class Tracker:
 
     def start_on(self, folder: Path) -> None:
         """Have the cases of a job that is nearly done logged meanwhile. `log` finishes that, and reports trouble."""
-        with suppress(OSError):
-            self._helper.connection.send(("log_ahead", folder.absolute()))
-            self._unread += 1
+        self._post("log_ahead", folder.absolute())
+
+    def start_logging(self, folder: Path) -> None:
+        """Have a finished job logged meanwhile. The `log` of its group reports any trouble."""
+        self._post("log", folder.absolute(), False)
 
     def experiment_id(self) -> str:
         return str(self._call("experiment_id"))
 
     def stop(self) -> None:
         self._helper.stop()
+
+    def _post(self, *request: object) -> None:
+        with suppress(OSError):
+            self._helper.connection.send(request)
+            self._unread += 1
 
     def _call(self, *request: object) -> Any:
         connection = self._helper.connection

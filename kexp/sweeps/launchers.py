@@ -10,6 +10,7 @@ from kexp.core import events, layout
 from kexp.core.errors import InputError
 from kexp.core.point import Point
 from kexp.jobs.job import Job
+from kexp.sweeps.in_turn import run_in_turn
 from kexp.sweeps.parallel import run_in_parallel
 from kexp.sweeps.task import NUMBER, Outcome, Task
 
@@ -24,7 +25,7 @@ def launch(task: Task, composer: Composer, overrides: list[str]) -> list[Outcome
     kind = str(launcher["_target_"]).rpartition(".")[2]
     parallel = next((job.parallel for _, job in task.jobs if isinstance(job, Job) and job.parallel != 1), 1)
     if kind == "BasicLauncher":
-        return list(map(task.run, range(len(task.jobs)))) if parallel == 1 else run_in_parallel(task, parallel)
+        return run_in_turn(task) if parallel == 1 else run_in_parallel(task, parallel)
     if parallel != 1:
         raise InputError("parallel= runs jobs on this machine, and a launcher elsewhere. Give one of the two.")
     outcomes = {n: task.run(n) for n, (_, job) in enumerate(task.jobs) if not isinstance(job, Job)}

@@ -26,6 +26,12 @@ class Worker:
         faulthandler.disable()
         self.reporter = reporter
 
+    def is_loaded_for(self, kernel):
+        return True
+
+    def begin(self, experiment, log):
+        pass
+
     def prepare(self, case):
         pass
 
@@ -99,6 +105,32 @@ def test_the_pool_compiles_for_a_size_between_the_keys(monkeypatch):
             traffic.close()
 
     assert asyncio.run(compiled_before_the_race()) == ["a", "b", "common"]
+
+
+@pytest.mark.parametrize(("compile_s", "builds"), [(2, 1), (3, 2)])
+def test_builds_that_were_queued_ahead_serve_the_next_job_if_it_has_their_time_limit(monkeypatch, compile_s, builds):
+    monkeypatch.setattr(scheduler, "Worker", Worker)
+    monkeypatch.setattr("kexp.bench.kernel.pool.Compiler", Compiler)
+    trials = []
+
+    def with_limit(seconds):
+        method = Method(compile_s=seconds)
+        return scheduler.Scheduler(Experiment(Hardware("gpu"), Kernel("k", "k"), Space(), CASES, method=method), 2)
+
+    async def two_jobs():
+        first, second = with_limit(2), with_limit(compile_s)
+        await first.queue_builds({Point(mode="hangs"): CASES})
+        while not (Path("compiled").exists() and "hangs" in Path("compiled").read_text()):
+            await asyncio.sleep(0.01)
+        await second.take_over(first, Path("log"))
+        try:
+            await second.try_config(Point(mode="hangs"), CASES, trials.append)
+        finally:
+            second.close()
+
+    asyncio.run(two_jobs())
+    assert [trial.time_limit[1] for trial in trials if not trial.ok] == [compile_s]
+    assert Path("compiled").read_text().split().count("hangs") == builds
 
 
 def one_after_another(modes, warn=pytest.fail):

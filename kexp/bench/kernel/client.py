@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -92,6 +92,9 @@ class KernelBench:
 
     def foresee(self, case: Case, configs: Sequence[Config]) -> None:
         self._send("foresee", case, configs)
+
+    def queue_builds(self, wanted: Mapping[Config, Sequence[Case]]) -> None:
+        self._request("queue_builds", wanted)
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         trials: list[Trial] = self._request("race", case, configs, rounds, phase)

@@ -14,19 +14,20 @@ from kexp.core.experiment import Kernel
 
 class CompilePool:
     def __init__(self, kernel: Kernel, size: int, limits_s: Mapping[Stage, float]) -> None:
-        self._make, self._limits_s = partial(Compiler, kernel), limits_s
+        self._limits_s = limits_s
         self._builds: dict[str, asyncio.Task[Fault | None]] = {}
-        self._employ([ChildProcess(self._make, limits_s) for _ in range(size)])
-
-    def take_over(self, last: "CompilePool") -> None:
-        for compiler in last._compilers:
-            compiler.reassign(self._make, self._limits_s)
-        self._employ(last._compilers)
-
-    def _employ(self, compilers: list[ChildProcess]) -> None:
-        self._compilers, self._idle = compilers, asyncio.LifoQueue[ChildProcess]()
-        for compiler in compilers:
+        self._compilers = [ChildProcess(partial(Compiler, kernel), limits_s) for _ in range(size)]
+        self._idle = asyncio.LifoQueue[ChildProcess]()
+        for compiler in self._compilers:
             self._idle.put_nowait(compiler)
+
+    async def reassign(self, kernel: Kernel, limits_s: Mapping[Stage, float]) -> None:
+        """Serve the next job. The builds go on, unless they were begun under another time limit than it has."""
+        if limits_s[Stage.COMPILE] != self._limits_s[Stage.COMPILE]:
+            await self.clear()
+        self._limits_s = limits_s
+        for compiler in self._compilers:
+            compiler.reassign(partial(Compiler, kernel), limits_s)
 
     async def wake(self) -> None:
         """Fork the compilers and load the kernel file now, while the worker is opening the device."""
@@ -40,14 +41,19 @@ class CompilePool:
 
     def compile(self, build: Build) -> asyncio.Task[Fault | None]:
         """The task ends with the compiler's fault, if it had one."""
-        if build.key not in self._builds:
+        if build.key not in self._builds or self._builds[build.key].cancelled():
             self._builds[build.key] = asyncio.create_task(self._build(build))
         return self._builds[build.key]
 
-    def clear(self) -> None:
+    async def clear(self) -> None:
+        """A build must stop listening to its compiler before that one's pipe is closed."""
         for build in self._builds.values():
             build.cancel()
+        await asyncio.gather(*self._builds.values(), return_exceptions=True)
         self._builds.clear()
+        self.kill()
+
+    def kill(self) -> None:
         for compiler in self._compilers:
             compiler.kill()
 

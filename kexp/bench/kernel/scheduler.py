@@ -3,10 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,13 @@ class Scheduler:
                 self._foreseen[case, config] = asyncio.create_task(self._compile_for(config, case))
         await asyncio.gather(*(self._foreseen[case, config] for config in configs))
 
+    async def queue_builds(self, wanted: Mapping[Config, Sequence[Case]]) -> None:
+        """Start compiling for trials that a later job will make, and wait for none of it."""
+        for config, cases in wanted.items():
+            needs, _ = await self._discover(config, cases)
+            for build in chain.from_iterable(needs.values()):
+                self.pool.compile(build)
+
     async def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         if phase is Phase.PROBE:
             await self.foresee(case, configs)
@@ -99,18 +107,19 @@ class Scheduler:
     async def take_over(self, last: "Scheduler", log: Path) -> None:
         """Go on with the processes of the job before, if they have this job's kernel file loaded as it needs it."""
         if not await last._can_serve(self._kernel, self._compilers):
+            await last.pool.clear()
             last.close()
             return
-        self._worker = last._worker
+        self._worker, self.pool = last._worker, last.pool
         self._worker.reassign(partial(Worker, self._experiment), self._limits_s)
-        self.pool.take_over(last.pool)
+        await self.pool.reassign(self._kernel, self._limits_s)
         try:
             await self._worker.call("begin", self._experiment, log)
         except (Fault, KexpError):  # a new worker will meet the same trouble, and report it
             self._worker.kill()
 
     def close(self) -> None:
-        self.pool.clear()
+        self.pool.kill()
         self._worker.kill()
 
     async def _can_serve(self, kernel: Kernel, compilers: int) -> bool:

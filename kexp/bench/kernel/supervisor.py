@@ -32,16 +32,24 @@ def serve(connection: Connection) -> None:
 
     signal.signal(signal.SIGTERM, leave)
     try:
-        kept = None
-        while True:
-            experiment, compilers, log = connection.recv()
-            write_output_to(log)
-            kept = asyncio.run(_JobServer(connection).serve(experiment, compilers, kept, log))
+        asyncio.run(_serve_jobs(connection))
     except (EOFError, ConnectionError):
         pass
     except Exception:
         connection.send(("error", RuntimeError(f"the supervisor failed:\n{traceback.format_exc()}")))
     leave()
+
+
+async def _serve_jobs(connection: Connection) -> NoReturn:
+    """All jobs share one event loop, so that the compile pool works on between them."""
+    from kexp.bench.kernel.child import readable
+
+    kept = None
+    while True:
+        await readable(connection)
+        experiment, compilers, log = connection.recv()
+        write_output_to(log)
+        kept = await _JobServer(connection).serve(experiment, compilers, kept, log)
 
 
 def _import_everything() -> None:
@@ -90,6 +98,8 @@ class _JobServer:
                     )
                 case "foresee", *arguments:
                     self._spawn(scheduler.foresee(*arguments))
+                case "queue_builds", wanted:
+                    self._spawn(self._reply(scheduler.queue_builds(wanted)))
                 case "race", *arguments:
                     self._spawn(self._reply(scheduler.race(*arguments)))
                 case "confirm", *arguments:
@@ -101,7 +111,7 @@ class _JobServer:
                     awake = True
                 case ("cancel",):
                     await self._cancel()
-                    scheduler.pool.clear()
+                    await scheduler.pool.clear()
                     self._send("reply", None)
                 case "close", keep:
                     await self._cancel()
@@ -109,6 +119,7 @@ class _JobServer:
                     if keep:
                         return scheduler
                     signal_all()
+                    await scheduler.pool.clear()
                     scheduler.close()
                     return None
 
