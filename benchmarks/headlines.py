@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import against_torch
-import mla_vs_vllm
+import peers
 from common import RECORDINGS, cold_run
 
 import kexp
@@ -24,6 +24,7 @@ from kexp.results.run import Run
 
 ROOT = Path(__file__).parent.parent
 MIXTRAL_TP4 = ("kernel=fused_moe", "model=mixtral_8x7b", "model.tp=4")
+QWEN_TP2 = ("kernel=fused_moe", "model=qwen3_30b_a3b", "model.tp=2")
 MIXTRAL_TP8_ON_VLLM = ("kernel=vllm_moe", "model=mixtral_8x7b", "model.tp=8")
 LLAMA_WITH_LORA = (str(ROOT / "experiments/models/llama_8b"), "--lora-rank=16", "--max-loras=4")
 NO_TORCH_COMPILE = (
@@ -46,20 +47,26 @@ def tables(out: Path, options: argparse.Namespace) -> None:
         seconds = [cold_run(*words, f"out={folder}") for folder in folders]
         print(f"{' '.join(words[:3])}: {median(seconds):.1f} s, the median of", *(f"{one:.1f}" for one in seconds))
         if words == MIXTRAL_TP4:
-            print("  on vLLM's kernel, behind the best of all configs by", *map(behind_recorded_best, folders))
+            for folder in folders:
+                print(behind_recorded_best(folder, "moe_mixtral_tp4"))
         if options.against:
             other_s = cold_run(*words, f"out={(other := out / f'{name}_other')}", checkout=options.against)
             print(f"  {median(seconds) / other_s:.2f} of the other version's {other_s:.1f} s")
             print("  against its table:", race(words, folders[seconds.index(median(seconds))], other))
 
 
-def behind_recorded_best(folder: Path) -> str:
+def carry_over(out: Path, _: argparse.Namespace) -> None:
+    print(f"{' '.join(QWEN_TP2)}: {cold_run(*QWEN_TP2, f'out={out}'):.1f} s")
+    print(behind_recorded_best(out, "moe_qwen3_30b_tp2"))
+
+
+def behind_recorded_best(folder: Path, recording: str) -> str:
     table, ratios = Run.read(folder).table, []
-    for case, standing in Standings(Recording(RECORDINGS / "moe_mixtral_tp4.csv.gz").trials).items():
+    for case, standing in Standings(Recording(RECORDINGS / f"{recording}.csv.gz").trials).items():
         entry, times = table.lookup(**case).config, standing.ranking()
         own = next((trial.time for trial in times if trial.config.items() <= entry.items()), float("inf"))
         ratios.append(own / times[0].time)
-    return f"{geometric_mean(ratios) - 1:.2%}"
+    return f"  on vLLM's kernel: {geometric_mean(ratios) - 1:.2%} behind its best, and {max(ratios) - 1:.1%} at worst"
 
 
 def race(words: tuple[str, ...], folder: Path, other: Path) -> str:
@@ -78,11 +85,9 @@ def race(words: tuple[str, ...], folder: Path, other: Path) -> str:
     return f"{geometric_mean(ratios.values()) - 1:+.2%} in time, and {ratios[worst] - 1:+.2%} at worst, at M={worst}"
 
 
-def mla(out: Path, _: argparse.Namespace) -> None:
-    for tp in (8, 1):
-        seconds = cold_run("kernel=mla_decode", "model=deepseek_v3", f"model.tp={tp}", f"out={out}/tp{tp}")
-        print(f"Tuned in {seconds:.1f} s")
-        mla_vs_vllm.compare(Run.read(out / f"tp{tp}"))
+def mla(*_: object) -> None:
+    for heads in peers.SHIPPED_HEADS:
+        peers.compare(f"{heads} heads", "FlashMLA", peers.mla(heads, None))
 
 
 def grouped(out: Path, _: argparse.Namespace) -> None:
@@ -96,7 +101,7 @@ def graphs(out: Path, _: argparse.Namespace) -> None:
 
 
 FIGURES: dict[str, Callable[[Path, argparse.Namespace], None]] = {
-    f.__name__: f for f in (deployment, tables, mla, grouped, graphs)
+    f.__name__: f for f in (deployment, tables, carry_over, mla, grouped, graphs)
 }
 
 

@@ -26,6 +26,7 @@ from kexp.results.run import Run
 from kexp.results.tabular import markdown
 
 BATCHES, RAGGED_BATCHES, LENGTHS = (1, 8, 32, 128), (32, 128), (1024, 4096, 16384)
+SHIPPED_HEADS = (16, 128)
 AGREEMENT = 0.02  # of the result's norm: both sides round to 16 bits, at different steps
 
 
@@ -107,7 +108,8 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", type=lambda folder: Run.read(Path(folder)))
     options = parser.parse_args()
     if options.kernel == "mla":
-        for heads, run in [(run.manifest.context["QH"], run) for run in options.runs] or [(16, None), (128, None)]:
+        given = [(run.manifest.context["QH"], run) for run in options.runs]
+        for heads, run in given or [(heads, None) for heads in SHIPPED_HEADS]:
             compare(f"{heads} heads", "FlashMLA", mla(heads, run))
         return
     peer, pairs = {"grouped": ("DeepGEMM", grouped), "moe": ("vLLM", moe)}[options.kernel]

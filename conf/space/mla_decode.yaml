@@ -78,17 +78,21 @@ branches:
     v1_2stages:
       knobs: *v1
       hints: [*little_work]
-# Made by benchmarks/make_seeds.py, from H100 runs of DeepSeek V3 at TP1 and TP8.
+# Made by benchmarks/make_seeds.py, from H100 runs of DeepSeek V3 at TP1 and TP8 on ragged lengths.
 seeds:
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 64, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 32, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 32, BLOCK_DIM: 128, BLOCK_H: 16, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 8, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 128, BLOCK_DIM: 512, BLOCK_H: 32, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
   - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 32, BLOCK_DIM: 512, BLOCK_H: 64, num_warps: 8, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 32, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: balanced_wgmma, stage1: {BLOCK_N: 64}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: balanced_tc, stage1: {BLOCK_N: 32, BLOCK_H: 16, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 64, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 16, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 8, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 32, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 7}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 128, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 128, BLOCK_DIM: 512, BLOCK_H: 32, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: balanced_tc, stage1: {BLOCK_N: 64, BLOCK_H: 16, num_warps: 8, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: balanced_tc, stage1: {BLOCK_N: 64, BLOCK_H: 64, num_warps: 8, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 16, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
   - {kernel_kind: v2_tc, stage1: {BLOCK_N: 128, BLOCK_DIM: 512, BLOCK_H: 16, num_warps: 4, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}
-  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 32, num_warps: 8, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: v2_tc, stage1: {BLOCK_N: 64, BLOCK_DIM: 512, BLOCK_H: 32, num_warps: 4, num_stages: 5}, stage2: {num_warps: 4, num_stages: 2}}
+  - {kernel_kind: balanced_tc, stage1: {BLOCK_N: 32, BLOCK_H: 16, num_warps: 4, num_stages: 2}, stage2: {num_warps: 4, num_stages: 2}}

@@ -21,6 +21,7 @@ from kexp.engines.mla.file import KIND
 from kexp.kernels._common import cdiv, next_pow2, torch_dtype
 from kexp.kernels._mla import shipped
 from kexp.kernels._mla.kinds import Attention, Stage, attend
+from kexp.kernels._platform import nvidia_capability
 from kexp.tables.table import Table
 
 KEXP = {"sizes": ["batch", "kv_len"], "strict": True, "baseline": "torch"}
@@ -52,10 +53,11 @@ def decode(
             "decode takes q [batch, QH, QKD] and a contiguous cache [pages, page_size, KVH, QKD], with KVH dividing QH "
             f"and value_dim at most QKD; got {list(q.shape)}, {list(cache.shape)} and {value_dim}"
         )
-    table = table or _shipped_table(heads, kv_heads, key_dim, value_dim, cache.dtype, q.device)
-    config = table.lookup(batch=batch, kv_len=mean_length or block_table.shape[1] * page_size).config
     tensors = (q.contiguous(), cache, block_table.contiguous(), lengths.contiguous())
     call = Attention(*tensors, value_dim, scale * cache_scale, cache_scale)
+    serving = table or _shipped_table(heads, kv_heads, key_dim, value_dim, cache.dtype, q.device)
+    entry = serving.lookup(batch=batch, kv_len=mean_length or block_table.shape[1] * page_size).config
+    config = entry if table else shipped.runnable(entry, call)
     return attend(call, config["kernel_kind"], config["stage1"], config["stage2"])
 
 
@@ -64,9 +66,7 @@ def _shipped_table(QH: int, KVH: int, QKD: int, VD: int, dtype: torch.dtype, dev
     shape = {"QH": QH, "KVH": KVH, "QKD": QKD, "VD": VD, "cache_dtype": short_name(dtype)}
     if device.type != "cuda":
         return shipped.nearest_table(shape, None, None)
-    major, minor = torch.cuda.get_device_capability(device)
-    capability = None if torch.version.hip else 10 * major + minor  # AMD's gfx90a calls itself 9.0 too
-    return shipped.nearest_table(shape, torch.cuda.get_device_name(device), capability)
+    return shipped.nearest_table(shape, torch.cuda.get_device_name(device), nvidia_capability())
 
 
 def load() -> None:

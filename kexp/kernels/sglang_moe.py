@@ -15,8 +15,8 @@ from kexp.kernels._common import cdiv
 from kexp.kernels._moe.engine_gemms import Entries, Gemms, OtherRanks, both_configs, comparable, group, make_gemms
 from kexp.kernels._moe.engine_layer import Layer, cost, inputs, reference, shared
 from kexp.kernels._moe.operands import Blocks
-from kexp.kernels._moe.platform import nvidia_capability
 from kexp.kernels._moe.sample import sample_config, sample_layer
+from kexp.kernels._platform import nvidia_capability
 
 __all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "sample_launch", "shared"]
 

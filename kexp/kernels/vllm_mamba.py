@@ -17,7 +17,7 @@ from torch import Tensor
 from kexp.engines.mamba.interface import INTERFACE
 from kexp.engines.source import Package
 from kexp.kernels._common import torch_dtype
-from kexp.kernels._moe.platform import nvidia_capability
+from kexp.kernels._platform import nvidia_capability
 from kexp.kernels._served.stand_ins import VLLM
 
 KEXP = {"family": "mamba", "sizes": ["batch"], "strict": True}

@@ -27,8 +27,8 @@ from kexp.kernels._moe.engine_gemms import (
 )
 from kexp.kernels._moe.engine_layer import Layer, cost, inputs, reference, shared
 from kexp.kernels._moe.operands import Blocks
-from kexp.kernels._moe.platform import allow_descriptors, is_integrated, nvidia_capability
 from kexp.kernels._moe.sample import sample_config, sample_layer
+from kexp.kernels._platform import allow_descriptors, is_integrated, nvidia_capability
 
 __all__ = ["comparable", "cost", "default", "inputs", "load", "prepare", "reference", "run", "sample_launch", "shared"]
 

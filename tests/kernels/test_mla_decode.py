@@ -136,9 +136,9 @@ def test_the_h100_has_tables_of_its_own_and_other_cards_the_default(heads):
 @pytest.mark.parametrize(
     ("changes", "device", "capability", "ending"),
     [
-        ({}, "NVIDIA H200", 90, "QH=128_KVH=1_QKD=576_VD=512_bf16_H100.json"),
-        ({"QH": 64, "cache_dtype": "fp8"}, "NVIDIA H100 PCIe", 90, "QH=128_KVH=1_QKD=576_VD=512_bf16_H100.json"),
-        ({"QH": 32}, "NVIDIA H20", 90, "QH=16_KVH=1_QKD=576_VD=512_bf16_H100.json"),
+        ({}, "NVIDIA H200", 90, "h100_128_heads.json"),
+        ({"QH": 64, "cache_dtype": "fp8"}, "NVIDIA H100 PCIe", 90, "h100_128_heads.json"),
+        ({"QH": 32}, "NVIDIA H20", 90, "h100_16_heads.json"),
         ({"QKD": 1088, "VD": 1024}, "NVIDIA H200", 90, "default.json"),
         ({"cache_dtype": "fp32"}, "NVIDIA H200", 90, "default.json"),
         ({}, "NVIDIA L40S", 89, "default.json"),
@@ -194,3 +194,30 @@ def test_the_hopper_kind_matches_the_reference(lengths, shape):
 def test_the_hopper_kind_refuses_what_it_cannot_run(device, change):
     with pytest.raises(kexp.InputError, match="balanced_wgmma takes keys of 576"):
         mla_decode.run(*problem(device, [9], **{"QKD": 576, "VD": 512, "page_size": 64} | change), **in_roles(32))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+@pytest.mark.parametrize("heads", [16, 64, 128])
+@pytest.mark.parametrize(
+    "cache", [{"page_size": 64}, {"page_size": 16}, {"page_size": 64, "cache_dtype": "fp8"}], ids=str
+)
+def test_the_shipped_tables_serve_any_cache(heads, cache):
+    *tensors, _ = arguments = problem(
+        "cuda", [0, 1, 4001, 64, 33, 0, 9000, 700], heads, 1, 576, 512, dtype="bf16", **cache
+    )
+    result = mla_decode.decode(*tensors, scale=576**-0.5)
+    torch.testing.assert_close(result.float(), mla_decode.reference(*arguments), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("change", [{"cache_dtype": "fp8"}, {"page_size": 16}], ids=str)
+def test_a_shipped_entry_of_the_hopper_kind_gives_way_where_it_cannot_run(device, change, monkeypatch):
+    table = nearest_table(DEEPSEEK, "NVIDIA H100 80GB HBM3", 90)
+    assert table.lookup(batch=8, kv_len=4096).config["kernel_kind"] == "balanced_wgmma"
+    monkeypatch.setattr(mla_decode, "_shipped_table", lambda *_: table)
+    *tensors, _ = arguments = problem(device, [70, 1, *[0] * 6], **{"QKD": 576, "VD": 512, "page_size": 64} | change)
+    result = mla_decode.decode(*tensors, scale=576**-0.5, mean_length=4096)
+    torch.testing.assert_close(result.float(), mla_decode.reference(*arguments), atol=3e-3, rtol=3e-3)
+    with pytest.raises(kexp.InputError, match="balanced_wgmma takes"):
+        mla_decode.decode(*tensors, scale=1.0, mean_length=4096, table=table)

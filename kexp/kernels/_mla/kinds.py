@@ -11,7 +11,7 @@ from kexp.core.errors import InputError
 from kexp.kernels._common import cdiv, multiprocessors, next_pow2
 from kexp.kernels._mla.shares import ShareResults, merge_pieces
 from kexp.kernels._mla.steps import Layout, attend_share, attend_slice, merge_slices, weigh_values, write_scores
-from kexp.kernels._moe.platform import nvidia_capability
+from kexp.kernels._platform import nvidia_capability
 
 Stage = Mapping[str, int]
 
@@ -53,7 +53,7 @@ def _shares_then_merge(call: Attention, block_h: int, stage1: Stage, stage2: Sta
     return _merge_pieces(call, results, stage2)
 
 
-def _suits_wgmma(call: Attention, block_n: int) -> bool:
+def suits_wgmma(call: Attention, block_n: int) -> bool:
     at, is_16_bit = call.layout, call.cache.dtype == call.q.dtype and call.q.itemsize == 2
     has_shape = (at.value_dim, at.rope_dim) == (512, 64) and at.page_size % block_n == 0
     return nvidia_capability() == 90 and is_16_bit and has_shape
@@ -61,7 +61,7 @@ def _suits_wgmma(call: Attention, block_n: int) -> bool:
 
 def _shares_in_roles(call: Attention, stage1: Stage, stage2: Stage) -> Tensor:
     at, block_n = call.layout, stage1["BLOCK_N"]
-    if not _suits_wgmma(call, block_n):
+    if not suits_wgmma(call, block_n):
         raise InputError(
             "balanced_wgmma takes keys of 576 and values of 512 columns, q and the cache in one 16-bit dtype, and "
             f"pages of a multiple of {block_n} tokens, on a Hopper GPU; got {at}, {call.q.dtype} and {call.cache.dtype}"

@@ -7,10 +7,20 @@ from typing import Any
 
 from kexp.core.point import format_pairs
 from kexp.engines.loader import has_shape, is_for_device, pick_table, read_table, table_files
+from kexp.engines.mla.file import KIND
+from kexp.kernels._mla.kinds import Attention, suits_wgmma
 from kexp.tables.table import Table
 
+OWN_TABLES = Path(__file__).with_name("tables")
 SHIPPED_TABLES = Path(__file__).parents[1] / "mla_tables"
-CAPABILITIES = {"H100": 90}  # of the cards in the tables' names
+"""In the format of `--format mla`, which has no balanced kinds. The default file is among them."""
+
+INSTEAD_OF_WGMMA = {
+    KIND: "balanced_tc",
+    "stage1": {"BLOCK_N": 64, "BLOCK_H": 64, "PER_SM": 1, "num_warps": 8, "num_stages": 2},
+    "stage2": {"num_warps": 4, "num_stages": 2},
+}
+"""For an fp8 cache or small pages. It has the same tiles, and takes up to 1.8 times as long."""
 
 
 def nearest_table(shape: Mapping[str, Any], device: str | None, capability: int | None) -> Table:
@@ -22,8 +32,8 @@ def nearest_table(shape: Mapping[str, Any], device: str | None, capability: int 
     widths = {name: shape[name] for name in ("KVH", "QKD", "VD")}
     fitting = [
         table
-        for table in map(read_table, table_files(SHIPPED_TABLES))
-        if has_shape(table, widths) and CAPABILITIES[table.provenance["device"]] == capability
+        for table in map(read_table, table_files(OWN_TABLES))
+        if has_shape(table, widths) and table.context["hardware.capability"] == capability
     ]
     if not fitting or shape["cache_dtype"] not in ("bf16", "fp16", "fp8"):
         return pick_table(SHIPPED_TABLES, shape, device, None)
@@ -35,3 +45,9 @@ def nearest_table(shape: Mapping[str, Any], device: str | None, capability: int 
     if not (has_shape(table, shape) and is_for_device(table, device)):
         table.complain("file", f"kexp has no table for {format_pairs(shape)} on {device}, and uses {table.name}")
     return table
+
+
+def runnable(config: Mapping[str, Any], call: Attention) -> Mapping[str, Any]:
+    """A borrowed table's entry, or another where the call's cache is not like the one that it was tuned on."""
+    is_unsuited = config[KIND] == "balanced_wgmma" and not suits_wgmma(call, config["stage1"]["BLOCK_N"])
+    return INSTEAD_OF_WGMMA if is_unsuited else config

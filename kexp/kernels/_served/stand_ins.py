@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kexp.kernels._moe.platform import allow_descriptors, nvidia_capability
+from kexp.kernels._platform import allow_descriptors, nvidia_capability
 
 H100_SMS, H100_SHARED_BYTES = 132, 232448  # the interpreter passes for that card
 
