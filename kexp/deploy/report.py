@@ -12,6 +12,7 @@ from kexp.engines.plan import Need, Used
 from kexp.engines.registry import engine_module
 from kexp.results.run import Run
 from kexp.results.tabular import markdown
+from kexp.search.serving_finals import BETWEEN_STARTS, is_proved
 
 PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SIZE_AXES = ("M", "batch")
@@ -65,6 +66,8 @@ def verdict_lines(verification: Verification) -> Iterator[str]:
         gain = race.gain
         how = f"99% interval: {gain.low:.3f} to {gain.high:.3f}" if gain else "too far apart to need the finals"
         yield f"{WAYS[race.way]}, at {format_pairs(race.case)}: {race.ratio:.3f}x today's server ({how})."
+        if gain and gain.ratio > 1 and not is_proved(gain):
+            yield f"That proves no gain, since two starts of one server can also differ by {BETWEEN_STARTS - 1:.0%}."
     if verification.loaded:
         yield f"The server's log shows {len(verification.loaded)} of the folder's files loaded."
     if verification.random:

@@ -1,7 +1,7 @@
 """The finals: who takes part, and whether the incumbent was beaten by more than the noise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kexp.core.point import Config
@@ -27,13 +27,19 @@ def rounds_for(round_us: float) -> int:
     return max(MIN_ROUNDS, min(MAX_ROUNDS, int(RACE_US / max(round_us, 1.0))))
 
 
-def judge(trials: Sequence[Trial], incumbent: Config | None, min_gain: float = MIN_GAIN) -> list[Trial]:
+def is_clear_gain(gain: Gain) -> bool:
+    return gain.low > 1 and gain.ratio >= MIN_GAIN
+
+
+def judge(
+    trials: Sequence[Trial], incumbent: Config | None, wins: Callable[[Gain], bool] = is_clear_gain
+) -> list[Trial]:
     """The race's trials with the winner's last, carrying the verdict. A journal that has it has the whole race."""
     winner = min(trials, key=lambda trial: trial.time)
     verdict = Verdict(tuple(trial.config for trial in trials), incumbent)
     if holder := next((trial for trial in trials if trial.config == incumbent), None):
         gain = None if winner is holder else gain_over(holder, winner)
-        if gain is None or gain.low <= 1 or gain.ratio < min_gain:
+        if gain is None or not wins(gain):
             winner, gain = holder, Gain(1.0, 1.0, 1.0)
         verdict = replace(verdict, incumbent_us=holder.time, gain=gain)
     return [*(trial for trial in trials if trial is not winner), replace(winner, verdict=verdict)]

@@ -1,17 +1,24 @@
 """A server's finals, which add rounds until the verdict is clear or a budget ends."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kexp.core.experiment import Method
 from kexp.core.point import Case, Config
 from kexp.core.protocols import Bench
-from kexp.core.trial import Phase, Trial
+from kexp.core.trial import Gain, Phase, Trial
 from kexp.search import finals
 
 FIRST_ROUNDS = 4
-MIN_GAIN = 1.03  # two starts of one config may differ by this much in every round alike
+BETWEEN_STARTS = 1.03  # two starts of one config may differ by this much in every round alike
 NO_GAIN = 1.05  # a rival whose whole interval is under this is not worth more rounds
+
+
+def is_proved(gain: Gain) -> bool:
+    """The interval is over rounds, and cannot see how starts differ. Both errors count, as independent ones add up."""
+    rounds, starts = gain.high / gain.ratio, BETWEEN_STARTS
+    return math.log(gain.ratio) > math.hypot(math.log(rounds), math.log(starts))
 
 
 def race(bench: Bench, case: Case, rivals: Sequence[Config], incumbent: Config | None, method: Method) -> list[Trial]:
@@ -23,7 +30,7 @@ def race(bench: Bench, case: Case, rivals: Sequence[Config], incumbent: Config |
         case, rivals, max(method.rounds or min(FIRST_ROUNDS, method.max_rounds), min(len(rivals), 2)), Phase.FINAL
     )
     while trials and trials[0].is_valid:
-        judged, rounds = finals.judge(trials, incumbent, MIN_GAIN), len(trials[0].samples_us)
+        judged, rounds = finals.judge(trials, incumbent, is_proved), len(trials[0].samples_us)
         if _is_clear(judged, incumbent):
             return _ended(judged, "clear")
         if method.rounds or rounds >= method.max_rounds:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from itertools import cycle, groupby
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,14 @@ from helpers import QUIET, trials, write_yaml
 from kexp.bench.serving import fleet, steady
 from kexp.bench.serving.server import Failure
 from kexp.bench.serving.server_run import Footprint, ServerRun
+from kexp.core.experiment import Method
 from kexp.core.point import Point
 from kexp.core.serving import METRICS
-from kexp.core.trial import Status
+from kexp.core.trial import Status, Trial
+from kexp.deploy.report import verdict_lines
+from kexp.deploy.verify import Race, Verification
+from kexp.search import serving_finals
+from kexp.search.finals import gain_over
 
 ENGINE = {"name": "given", "command": ["{python}"], "knobs": {"mode": {"flag": "--mode"}}}
 STEADY, NOISY = (100, 100.2, 99.8, 100.1), (100, 108, 93, 104, 96, 107, 94)
@@ -82,6 +88,55 @@ def test_finals_that_stay_unclear_say_which_budget_ended_them(sweep):
 def test_a_config_raced_against_itself_shows_no_gain(sweep):
     seen = sweep({"old": STEADY, "same": times(1.015, STEADY)})
     assert "incumbent kept" in seen.said and seen.winners[0]["verdict"]["ending"] == "clear"
+
+
+def test_two_real_starts_of_one_config_show_no_gain():
+    """Microseconds a token, round by round, of two vLLM servers on one H100 that ran the same kernel configs."""
+    first = (
+        338.0,
+        323.7,
+        319.3,
+        333.6,
+        346.9,
+        339.0,
+        342.1,
+        315.5,
+        329.4,
+        329.6,
+        326.0,
+        342.0,
+        337.3,
+        335.5,
+        338.0,
+        330.8,
+    )
+    second = (
+        332.7,
+        318.4,
+        311.5,
+        322.0,
+        314.3,
+        305.7,
+        328.9,
+        313.3,
+        311.6,
+        316.8,
+        329.0,
+        326.7,
+        322.3,
+        326.7,
+        326.8,
+        327.5,
+    )
+    old, new = (
+        Trial(Point(), Point(start=number), Status.OK, median(rounds), samples_us=rounds)
+        for number, rounds in enumerate((first, second))
+    )
+    bench, gain = SimpleNamespace(race=lambda *_: [old, new]), gain_over(old, new)
+    assert gain.ratio > 1.03 and gain.low > 1.01
+    assert serving_finals.race(bench, Point(), [old.config, new.config], old.config, Method())[-1].config == old.config
+    verification = Verification([Race("tuned", Point(concurrency=16), gain.ratio, gain, False)], [], [], [])
+    assert "proves no gain" in " ".join(verdict_lines(verification))
 
 
 def test_with_room_for_one_a_large_gain_needs_no_second_start(sweep):
