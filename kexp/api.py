@@ -5,12 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from kexp.capture.environment import is_capturing
 from kexp.core.errors import InputError
 from kexp.engines.loader import load_for_this_machine
-from kexp.tables.compiled import install
-from kexp.tables.pinning import Pin
-from kexp.tables.steering import Steering
 from kexp.tables.table import Table
 
 if TYPE_CHECKING:
@@ -71,6 +67,10 @@ def pin(
 
     The table's axes are read from the launch's arguments of the same name; `case` maps the arguments to any others.
     """
+    from kexp.tables.compiled import install
+    from kexp.tables.pinning import Pin
+    from kexp.tables.steering import Steering
+
     if not isinstance(table, Table):
         table = load_table(table, strict=strict)
     table.strict |= strict
@@ -84,6 +84,7 @@ def pin_all(folder: str | os.PathLike[str], *, strict: bool = False, list_missed
     Any other autotuned kernel takes its first config, with a warning, so nothing autotunes. With `strict`, what would
     warn raises. With `list_missed`, the keys that had no entry of their own are printed when the process exits.
     """
+    from kexp.capture.environment import is_capturing
     from kexp.capture.pinned_folder import PinnedFolder, Report
 
     if not is_capturing():

@@ -104,7 +104,8 @@ class Runner:
 
     def _stands(self, trial: Trial) -> bool:
         """A search trial that timed out under another limit is made again."""
-        return trial.phase is not Phase.SEARCH or trial.time_limit in (None, *self.plan.experiment.method.time_limits)
+        limit = trial.time_limit
+        return limit is None or trial.phase is not Phase.SEARCH or limit in self.plan.experiment.method.time_limits
 
     def _resume(self) -> list[Config]:
         """Take up the journal, and list what comes before any proposal: incumbents, unfinished configs, then seeds."""
