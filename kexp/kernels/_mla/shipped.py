@@ -20,7 +20,7 @@ INSTEAD_OF_WGMMA = {
     "stage1": {"BLOCK_N": 64, "BLOCK_H": 64, "PER_SM": 1, "num_warps": 8, "num_stages": 2},
     "stage2": {"num_warps": 4, "num_stages": 2},
 }
-"""For an fp8 cache or small pages. It has the same tiles, and takes up to 1.8 times as long."""
+"""For an fp8 cache or small pages. It has the same tiles, and is balanced too."""
 
 
 def nearest_table(shape: Mapping[str, Any], device: str | None, capability: int | None) -> Table:
