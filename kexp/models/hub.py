@@ -69,7 +69,9 @@ def _download(repository: str, name: str) -> Path | None:
     except Exception as error:  # its errors share no base class across versions
         # The hub's client reports a failed connection as a file that the cache lacks. Offline, the cache is the model.
         is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
-        if isinstance(error, errors.EntryNotFoundError) and not is_unreachable:
+        # A mirror's 404 lacks the hub's own error code, and is reported in the same way.
+        is_absent = isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404
+        if isinstance(error, errors.EntryNotFoundError) and (is_absent or not is_unreachable):
             return None
         cause = " ".join(str(error.__cause__ if is_unreachable and error.__cause__ else error).split("\n\n")[0].split())
         if name == CONFIG:

@@ -52,6 +52,10 @@ def test_a_side_file_that_is_not_found_is_not_needed_offline_either(hub):
     assert hub({}, HF_HUB_OFFLINE="1").stdout.startswith("model: bf16")
 
 
+def test_a_mirrors_plain_404_also_says_that_there_is_no_side_file(hub):
+    assert hub({"config.json": CONFIG, "hf_quant_config.json": (404, "")}).stdout.startswith("model: bf16")
+
+
 def test_a_side_file_that_the_hub_fails_to_give_is_an_error(hub):
     error = hub({"config.json": CONFIG, "hf_quant_config.json": FAILING}, expect=2).stderr
     assert "whether owner/model has a hf_quant_config.json" in error and "500" in error
