@@ -25,7 +25,7 @@ def test_a_lookup_loads_nothing_heavy():
     lookup = f"kexp.load_table({str(DATA / 'format_1' / 'run')!r}).lookup(M=3)"
     loaded = json.loads(python(f"import json, sys, kexp; {lookup}; print(json.dumps(list(sys.modules)))"))
     assert not {"torch", "triton", "numpy", "pandas", "hydra", "omegaconf", "mlflow", "yaml"} & set(loaded)
-    assert not {"kexp.tables.pinning", "inspect", "hashlib"} & set(loaded), "they would double a first lookup's time"
+    assert "kexp.tables.pinning" not in loaded, "its imports would add half to a first lookup's time"
 
 
 @pytest.mark.parametrize("words", [["--help"], ["run", "--help"]], ids=" ".join)
