@@ -10,23 +10,14 @@ class Point(dict[str, Any]):
     Between two points, a flag differs from a number, although in Python `False == 0`.
     """
 
-    __slots__ = ("_hash", "_known_flags")
+    __slots__ = ("_hash",)
 
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
         if (is_equal := dict.__eq__(self, other)) is not True or not isinstance(other, Point):
             return is_equal
-        return self._flags == other._flags
-
-    @property
-    def _flags(self) -> frozenset[str]:
-        """Resuming a long journal compares the same points a million times, so this is kept."""
-        try:
-            return self._known_flags
-        except AttributeError:
-            self._known_flags: frozenset[str] = frozenset(name for name, value in self.items() if type(value) is bool)
-            return self._known_flags
+        return all((type(value) is bool) == (type(other[name]) is bool) for name, value in self.items())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
