@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import DATA, ON_CPU, kexp, table, trials
+from helpers import DATA, ON_CPU, kexp, mlflow_client, table, trials
 from safetensors.torch import load_file
 
 from kexp.results.group import Group
@@ -147,3 +147,12 @@ def test_pin_all_reaches_kernels_from_before_and_after(cli):
 def test_bad_input(cli, words, message):
     Path("mine.txt").touch()
     assert message in cli(*words, expect=2).stderr
+
+
+def test_jobs_that_are_logged_as_they_end_come_under_the_captures_one_page(cli):
+    shutil.copy(DATA / "training.py", "train.py")
+    capture("--", sys.executable, "train.py", 32)
+    cli("run", "captured/", "out=tuned/", "hardware=cpu", "budget.configs=1")
+    pages = mlflow_client("outputs/mlflow.db").search_runs(["1"], "tags.kexp.run != ''")
+    (top,) = (page for page in pages if "mlflow.parentRunId" not in page.data.tags)
+    assert [page.data.tags["mlflow.parentRunId"] for page in pages if page is not top] == [top.info.run_id] * 3
