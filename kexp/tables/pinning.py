@@ -9,6 +9,7 @@ from kexp.tables.fast_launch import ABSENT, CallLayout, binder
 from kexp.tables.kernel_names import source_hash
 from kexp.tables.steering import CONFIG_OPTIONS, DTYPES, Arguments, Steering, dtype_of, dtypes_of, is_unfit, key_value
 from kexp.tables.table import CACHE_SIZE, Table
+from kexp.tables.watching import OWN_RUNS
 
 CaseReader = Callable[[Arguments], Mapping[str, Any]]
 AS_LAUNCHED = Point()
@@ -89,8 +90,9 @@ class Pin:
                 kwargs[name] = values[place]
             if own:
                 steering.layer.best_config = own
+            run = type(steering.below).run
             try:
-                return type(steering.below).run(steering.below, *args, **kwargs)
+                return OWN_RUNS.get(run, run)(steering.below, *args, **kwargs)
             except Exception as error:
                 if not is_unfit(error):
                     raise

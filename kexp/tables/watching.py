@@ -9,6 +9,9 @@ from kexp.tables.steering import STEERING, layers_of
 
 NOTICED = "_kexp_noticed"
 
+OWN_RUNS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Each class's own `run`, by the wrapper that watches it. A pinned kernel needs no watching."""
+
 _noticed: list[Any] = []
 _watchers: list[Callable[[Any], object]] = []
 
@@ -66,4 +69,4 @@ def _watch_class(kind: Any) -> None:
         return own_run(kernel, *args, **kwargs) if was_steered else kernel.run(*args, **kwargs)
 
     run._torchdynamo_inline = own_run  # type: ignore[attr-defined]  # torch.compile traces through heuristics
-    kind.run = run
+    kind.run, OWN_RUNS[run] = run, own_run
