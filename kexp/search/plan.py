@@ -39,7 +39,10 @@ class Plan:
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
         self.seeds = self._seeds(tables.warm_start) if tables.warm_start else []
         self.is_guided = experiment.search.is_guided
-        self.seeds += self._space_seeds() if self.is_guided else []
+        usable, ruled_out = self._space_seeds() if self.is_guided else ([], 0)
+        # Seeds cover their cases together. Where most are ruled out, the rest say little about what a search may find.
+        self.are_seeds_telling = bool(self.seeds) or len(usable) >= ruled_out
+        self.seeds += usable
         everything = self.problem.for_strategies.space.size + len(self.rows)  # incumbents may lie outside the space
         self.budget = experiment.search.max_configs or (GUIDED_CAP if self.is_guided else everything)
         if tables.retimed:
@@ -104,8 +107,8 @@ class Plan:
             raise InputError(f"{name} sets {', '.join(entry)}, and the knobs are {', '.join(space.knobs)}")
         return config
 
-    def _space_seeds(self) -> list[Config]:
-        """A seed need not set the run-time knobs, and one that this job's space or card rules out is passed over."""
+    def _space_seeds(self) -> tuple[list[Config], int]:
+        """The usable seeds, and how many this job's space or card rules out. A seed need not set the run-time knobs."""
         bases, groups = self.problem.for_strategies, self.experiment.space.seeds
         given = [seed for group in groups if group.when.holds(self.experiment.context) for seed in group.configs]
         seeds = [bases.space.narrow(seed) for seed in given]
@@ -117,7 +120,8 @@ class Plan:
         ):
             lacking = ", ".join(knob for knob in bases.space.knobs if knob not in seeds[0])
             events.note(f"space.seeds is not used, since a seed must set every knob. The first lacks {lacking}.")
-        return [seed for seed in seeds if seed in bases.space and bases.is_usable(seed)]
+        usable = [seed for seed in seeds if seed in bases.space and bases.is_usable(seed)]
+        return usable, len(seeds) - len(usable)
 
     def idle_knobs(self) -> tuple[str, ...]:
         """The knobs that have one value among the configs worth a trial, and several among those that are valid."""

@@ -100,6 +100,13 @@ def test_seeds_follow_the_incumbent_if_their_condition_holds(cli):
     assert searched() == [(1, 20), (1, 31), (1, 7)]
 
 
+@pytest.mark.parametrize(("ruled_out", "is_brief"), [([], True), ([901], True), ([901, 902], False)])
+def test_the_search_waits_long_where_most_of_its_seeds_are_ruled_out(cli, ruled_out, is_brief):
+    write_yaml("job.yaml", space={"seeds": [{"B": B} for B in (22, *ruled_out)]})
+    cli("run", "job.yaml", record([1], lambda M, B: 10 + abs(B - 22), range(1, 401)), "out=run", QUIET)
+    assert (len(searched()) < 2 * SHORT_PATIENCE) == is_brief
+
+
 def test_a_seed_condition_with_an_unknown_name_is_refused(cli):
     write_yaml("job.yaml", space={"seeds": [{"when": "dtpye == 'fp8'", "configs": [{"B": 5}]}]})
     assert "dtpye" in cli("run", "job.yaml", record([1], bowl), QUIET, expect=InputError.exit_status).stderr
