@@ -27,16 +27,13 @@ MIXTRAL_TP4 = ("kernel=fused_moe", "model=mixtral_8x7b", "model.tp=4")
 QWEN_TP2 = ("kernel=fused_moe", "model=qwen3_30b_a3b", "model.tp=2")
 MIXTRAL_TP8_ON_VLLM = ("kernel=vllm_moe", "model=mixtral_8x7b", "model.tp=8")
 LLAMA_WITH_LORA = (str(ROOT / "experiments/models/llama_8b"), "--lora-rank=16", "--max-loras=4")
-NO_TORCH_COMPILE = (
-    "engine.args=[--compilation-config,{mode:0,cudagraph_mode:FULL_DECODE_ONLY,cudagraph_capture_sizes:[1,8,16]}]"
-)
 
 
 def deployment(out: Path, _: argparse.Namespace) -> None:
     """The second command resumes the first, and so only adds the race."""
     words = (*LLAMA_WITH_LORA, "--to", str(out / "tuned"), f"out={out / 'run'}")
     print(f"Tuned in {cold_run(*words, verb='tune'):.1f} s")
-    print(f"Verified in {cold_run(*words, '--verify', NO_TORCH_COMPILE, verb='tune'):.1f} s")
+    print(f"Verified in {cold_run(*words, '--verify', verb='tune'):.1f} s")
     print((out / "run" / layout.SUMMARY).read_text())
 
 
