@@ -25,9 +25,10 @@ KINDS = {
     "default": dict | None,
     "gaps": dict | None,
     "finished": bool,
+    "resumed": bool,
     "wall_s": NUMBER,
 }
-OPTIONAL = ("selector", "command", "disturbances", "gaps", "finished", "wall_s")
+OPTIONAL = ("selector", "command", "disturbances", "gaps", "finished", "resumed", "wall_s")
 PROVENANCE_KINDS = {
     "kernel": str | None,
     "model": str | None,
@@ -105,7 +106,9 @@ class Manifest:
     """The knob that picks the space's branch."""
     gaps: Gaps | None = None
     finished: bool = False
+    resumed: bool = False
     wall_s: float | None = None
+    """The latest command's time alone, since one that was killed records none."""
     disturbances: tuple[str, ...] = ()
     """What may have made the times untrue."""
     command: str | None = None

@@ -57,7 +57,8 @@ def run_job(job: Job, folder: Path, started: float) -> bool:
         return False
     events.result("")
     follow_up = _retuned(job, family.follow_up(prepared, main.table))
-    return has_succeeded(_execute(follow_up, folder / str(family.FOLLOW_UP), started, budget_s))
+    now = time.monotonic()
+    return has_succeeded(_execute(follow_up, folder / str(family.FOLLOW_UP), now, started + budget_s - now))
 
 
 def _retuned(job: Job, tuning: Tuning) -> Job:

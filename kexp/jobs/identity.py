@@ -115,7 +115,7 @@ def adopt(folder: Path, manifest: Manifest, job: Job, is_benchmark: bool) -> Man
     old = Manifest.read(path) if path.exists() and not job.fresh else None
     was, now = _without_paths(old.identity) if old else {}, _without_paths(manifest.identity)
     if old and was == now and not (is_benchmark and old.finished):
-        manifest = replace(manifest, id=old.id, created=old.created)
+        manifest = replace(manifest, id=old.id, created=old.created, resumed=True)
         events.status(f"Resuming {folder}")
         if dropped := len({row.case for row in old.rows if not row.added} - set(job.experiment.cases)):
             events.warning(

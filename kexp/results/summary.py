@@ -121,8 +121,7 @@ def _findings(run: Run) -> Iterator[str]:
         yield f"- Between the keys: {gaps.probed} sizes timed and {added} keys added (+); {where}."
     statuses = Counter(run.outcome_of(trial).status for trial in run.searched)
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status]) or "none"
-    took = f" in {run.manifest.wall_s:.1f} s" if run.manifest.finished else ", and the run is not finished"
-    yield f"- {len({trial.config for trial in run.searched}):,} configs{took}. Trials: {counts}."
+    yield f"- {len({trial.config for trial in run.searched}):,} configs{_took(run)}. Trials: {counts}."
     yield from _failures(run)
     if run.manifest.ending and run.manifest.knobs and run.results:
         yield f"- {_why_it_stopped(run.manifest.ending)}"
@@ -147,6 +146,13 @@ def _findings(run: Run) -> Iterator[str]:
         yield f"- **No valid config** for {escape(format_pairs(row.case)) or 'the one case'}{_if_untried(run, row)}."
     if len(run.unsolved) > REASONS_SHOWN:
         yield f"- **No valid config** for {len(run.unsolved) - REASONS_SHOWN} more cases."
+
+
+def _took(run: Run) -> str:
+    if not run.manifest.finished:
+        return ", and the run is not finished"
+    seconds = f"{run.manifest.wall_s:.1f} s"
+    return f", with {seconds} since the run was last resumed" if run.manifest.resumed else f" in {seconds}"
 
 
 def _why_it_stopped(ending: Ending) -> str:

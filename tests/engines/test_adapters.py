@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,10 @@ def entry(rows, columns, **more):
 def test_the_pair_is_tuned_against_the_packaged_one_and_exported(cli):
     write_json(TABLES / f"configs/triton_1_0_0/{NAME}.json", **{"1": entry(16, 32), "64": entry(32, 64)})
     write_json(TABLES / f"configs/triton_2_0_0/{NAME}_down.json", **{"1": entry(64, 128, USE_TMA=True)})
+    started = time.monotonic()
     said = cli(*JOB, *ON_CPU, "budget.configs=3").stdout
+    whole_s = time.monotonic() - started
+    assert sum(json.loads(path.read_text())["wall_s"] for path in Path("run").rglob("run.json")) < whole_s + 0.01
     assert f"Incumbent: {TABLES.absolute()}/configs/triton_1_0_0/{NAME}.json" in said and "triton_2_0_0" in said
     assert "sglang 7.7's own kernel" in said
     assert {trial["status"] for folder in ("run", "run/down") for trial in trials(folder)} == {"ok"}

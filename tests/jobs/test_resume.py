@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -93,6 +94,13 @@ def test_no_process_outlives_kexp_and_no_second_command_shares_its_folder(cli, h
     assert process.wait() == (-how if how == signal.SIGKILL else 130)
     assert wait_for_no_process_in(Path.cwd()) == []
     assert how == signal.SIGKILL or len(table("run")["entries"]) == 2
+
+
+def test_a_resumed_run_does_not_claim_all_its_configs_for_the_last_commands_time(cli):
+    words = ("run", f"replay={MIXTRAL}", "strategy=random", "budget.configs=30", QUIET, "out=run")
+    assert "30 configs in " in cli(*words).stdout
+    assert re.search(r"30 configs, with [\d.]+ s since the run was last resumed", cli(*words).stdout)
+    assert "30 configs in " in cli(*words, "fresh=true").stdout
 
 
 def test_a_full_disk_is_an_error_and_the_same_command_goes_on(cli):
