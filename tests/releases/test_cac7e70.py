@@ -45,6 +45,7 @@ OPTIONS = {
 }
 EVERY_FUNCTION = """
 import torch
+from steady import pause
 def load(label): return {"label_version": label}
 def shared(device, cases, data_file): return torch.ones(max(case["n"] for case in cases), device=device)
 def inputs(shared, n, draw, E, N, K, topk, ep): return (shared[:n] + draw,)
@@ -53,7 +54,9 @@ def baseline(x): return x + x
 def cost(x): return x.numel(), x.nbytes
 def default(n): return {"kind": "a", "stage": {"B": 1, "S": 1}}
 def prepare(x, kind): return x, 2
-def run(x, factor, stage, kind, engine, down, mode): return (x * factor)[None]
+def run(x, factor, stage, kind, engine, down, mode):
+    pause(0.001 * stage["B"])  # B=4 must not win by chance, since it is not valid for the n=3 that is looked up
+    return (x * factor)[None]
 def comparable(result, x, factor): return result[0]
 """
 EVERY_KEY = """
@@ -211,6 +214,7 @@ def test_models_and_profiles(cli):
 def test_every_key_and_every_function_of_a_kernel_file(cli):
     for name, text in {"every.py": EVERY_FUNCTION, "every.yaml": EVERY_KEY, "data.txt": ""}.items():
         Path(name).write_text(text)
+    shutil.copy(DATA / "steady.py", ".")
     cli("run", "every.yaml", "hardware=cpu")
     assert {trial["status"] for trial in trials("every", None)} == {"ok"}
     facts = table("every")["provenance"]
