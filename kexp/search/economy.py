@@ -18,8 +18,7 @@ class Economy:
         self._is_on = plan.is_guided and self._expected is not None and not plan.experiment.serving
         self._filter = PairFilter(plan.problem.cases)
         base_of = plan.problem.base_of
-        incumbents = set(map(base_of, plan.incumbents))
-        seeds = set(map(base_of, plan.seeds)) if plan.are_seeds_telling else set()
+        incumbents, seeds = set(map(base_of, plan.incumbents)), set(map(base_of, plan.trusted_seeds))
         self._rule = StoppingRule(plan.problem.cases, incumbents, seeds, plan.problem.for_strategies.space.size)
         self._incumbents = {row.case: row.incumbent for row in plan.rows}
 

@@ -37,12 +37,12 @@ class Plan:
             if axis not in self.rows[0].key:
                 raise InputError(f"lookup.{axis} is no axis of the table. {suggest(axis, self.rows[0].key)}")
         self.incumbents = list(dict.fromkeys(row.incumbent for row in self.rows if row.incumbent is not None))
-        self.seeds = self._seeds(tables.warm_start) if tables.warm_start else []
+        earlier_winners = self._seeds(tables.warm_start) if tables.warm_start else []
         self.is_guided = experiment.search.is_guided
         usable, ruled_out = self._space_seeds() if self.is_guided else ([], 0)
-        # Seeds cover their cases together. Where most are ruled out, the rest say little about what a search may find.
-        self.are_seeds_telling = bool(self.seeds) or len(usable) >= ruled_out
-        self.seeds += usable
+        self.seeds = earlier_winners + usable
+        self.trusted_seeds = self.seeds if earlier_winners or len(usable) >= ruled_out else []
+        """A search that can hardly beat these stops early. A space's seeds cover the cases only together."""
         everything = self.problem.for_strategies.space.size + len(self.rows)  # incumbents may lie outside the space
         self.budget = experiment.search.max_configs or (GUIDED_CAP if self.is_guided else everything)
         if tables.retimed:

@@ -92,42 +92,10 @@ def test_a_config_raced_against_itself_shows_no_gain(sweep):
 
 def test_two_real_starts_of_one_config_show_no_gain():
     """Microseconds a token, round by round, of two vLLM servers on one H100 that ran the same kernel configs."""
-    first = (
-        338.0,
-        323.7,
-        319.3,
-        333.6,
-        346.9,
-        339.0,
-        342.1,
-        315.5,
-        329.4,
-        329.6,
-        326.0,
-        342.0,
-        337.3,
-        335.5,
-        338.0,
-        330.8,
-    )
-    second = (
-        332.7,
-        318.4,
-        311.5,
-        322.0,
-        314.3,
-        305.7,
-        328.9,
-        313.3,
-        311.6,
-        316.8,
-        329.0,
-        326.7,
-        322.3,
-        326.7,
-        326.8,
-        327.5,
-    )
+    first = (338.0, 323.7, 319.3, 333.6, 346.9, 339.0, 342.1, 315.5,
+             329.4, 329.6, 326.0, 342.0, 337.3, 335.5, 338.0, 330.8)  # fmt: skip
+    second = (332.7, 318.4, 311.5, 322.0, 314.3, 305.7, 328.9, 313.3,
+              311.6, 316.8, 329.0, 326.7, 322.3, 326.7, 326.8, 327.5)  # fmt: skip
     old, new = (
         Trial(Point(), Point(start=number), Status.OK, median(rounds), samples_us=rounds)
         for number, rounds in enumerate((first, second))
