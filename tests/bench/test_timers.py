@@ -1,5 +1,8 @@
 """The device timer's hold, on a simulated GPU; and kernels that would hide their work from a timer."""
 
+from itertools import repeat
+from random import Random
+
 import pytest
 from helpers import ON_CPU, trials, write_kernel, write_yaml
 from verdicts import assert_verdicts
@@ -16,6 +19,8 @@ class SimulatedGpu:
     def __init__(self):
         self.now, self.busy_until = 0.0, {"main": 0.0, "side": 0.0}
         self.spins, self.log = [], []
+        self.neighbour_us = repeat(0)
+        """For each join, how long the GPU then works for another process."""
 
     def wait(self, microseconds):
         self.now += microseconds
@@ -44,7 +49,7 @@ class SimulatedGpu:
         self.busy_until["side"] = max(self.busy_until["side"], event)
 
     def join_streams(self):
-        self.busy_until["main"] = max(self.busy_until.values())
+        self.busy_until["main"] = max(self.busy_until.values()) + next(self.neighbour_us)
 
     def finish(self, last):
         self.now = max(self.now, last)
@@ -132,6 +137,23 @@ def test_a_second_stream_is_timed_in_full_and_cannot_start_during_the_hold(gpu, 
     call = gpu.call(("launch", 90, "side"), ("launch", 20), *[("join_streams",)] * joins)
     assert timer.sample([call]) == pytest.approx([90])
     assert timer.saw_late_work != joins
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9, 1])
+def test_another_process_on_the_gpu_is_not_taken_for_work_left_behind(gpu, share):
+    random = Random(0)
+    gpu.neighbour_us = iter(lambda: 2000 * (random.random() < share), None)
+    timer, times = DeviceTimer(True, gpu), []
+    for _ in range(300):
+        times += timer.sample([gpu.call(("launch", 20))] * 4)
+        assert not timer.saw_late_work
+    assert set(map(round, times)) <= {20, 2020}
+
+
+def test_a_gpu_too_busy_to_tell_still_times_a_second_stream_in_full(gpu):
+    gpu.neighbour_us = repeat(10)
+    calls = [gpu.call(("launch", 20)), gpu.call(("launch", 90, "side"), ("launch", 20))]
+    assert DeviceTimer(True, gpu).sample(calls) == pytest.approx([30, 100])
 
 
 def test_only_the_call_that_was_timed_is_inspected(gpu):

@@ -17,7 +17,6 @@ from kexp.core.point import Config
 from kexp.core.trial import Resources, Status
 
 DECOY_FACTOR = -0.5  # it changes every value and every sign, and is exact in every type
-LATE_SAMPLES = 3  # more in a row that must leave work behind, since one may be a stall
 UNJOINED_STREAM = (
     "run() leaves work on another stream or thread that its caller's stream never waits for, so the caller could read "
     "the result too soon. Join it before returning, as with torch.cuda.current_stream().wait_stream(other)"
@@ -122,11 +121,10 @@ class Candidate:
 
     def time(self, launches: Sequence[TimedCall]) -> list[float]:
         """Times each launch. A config that leaves work on another stream is `wrong`; a baseline is timed with it."""
-        for _ in range(1 + LATE_SAMPLES):
-            times = self.timer.sample(launches, self.expected_us)
-            if not self.timer.saw_late_work or self.config is None:
-                return times
-        raise Fault(Status.WRONG, UNJOINED_STREAM)
+        times = self.timer.sample(launches, self.expected_us)
+        if self.timer.saw_late_work and self.config is not None:
+            raise Fault(Status.WRONG, UNJOINED_STREAM)
+        return times
 
     def warm_up(self) -> None:
         self.calls[0].run()

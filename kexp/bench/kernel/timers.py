@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic, perf_counter, sleep
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ HOLD_MARGIN = 1.15  # over what queueing took last time; a hold that proves too 
 HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 LATE_US = 3.0  # two events in a row lie 1.3 microseconds apart on an H200
 LATE_ON_HOST_US = 100.0  # waiting for an idle device takes about 10
+LATE_SAMPLES = 8  # a busy neighbour delays about every second join, and never only those of one call
 LINGER_US = 400.0  # long enough for a pool's thread to wake up and launch a kernel
 THREAD_GRACE_S = 0.1
 
@@ -168,6 +170,12 @@ class Span(NamedTuple):
     was_held: bool
 
 
+class Sample(NamedTuple):
+    time_us: float
+    is_late: bool
+    """Whether the streams were joined well after the caller's had ended."""
+
+
 class DeviceTimer:
     """Times launches between two events, as a server sees them: a cold L2 cache, and no waiting for Python.
 
@@ -195,18 +203,39 @@ class DeviceTimer:
 
     def sample(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[float]:
         """`expected_us` is about what one launch takes. While it runs, the next is queued at no cost."""
-        gpu, times = self._gpu, []
+        self.saw_late_work = False
+        pairs = zip(launches, self._take(launches, expected_us), strict=True)
+        return [self._retime(launch, taken.time_us) if taken.is_late else taken.time_us for launch, taken in pairs]
+
+    def _take(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[Sample]:
+        gpu, samples = self._gpu, []
         spans = [self._queue(launch, expected_us if number else 0.0) for number, launch in enumerate(launches)]
         gpu.restore_stream()
         unjoined_us = gpu.finish(spans[-1].joined) if spans else 0.0
-        self.saw_late_work = bool(unjoined_us)
         for start, end, joined, was_held in spans:
             # Without a hold, the host's own delay lies between the last two events, and hides what else does.
             is_late = was_held and gpu.elapsed_us(end, joined) > LATE_US
-            times.append(gpu.elapsed_us(start, end if was_held and not is_late else joined) + unjoined_us / len(spans))
-            self.saw_late_work |= is_late
+            time_us = gpu.elapsed_us(start, end if was_held and not is_late else joined) + unjoined_us
+            samples.append(Sample(time_us, is_late or bool(unjoined_us)))
             gpu.recycle([start, end, joined])
-        return times
+        return samples
+
+    def _retime(self, launch: TimedCall, time_us: float) -> float:
+        """Tells a launch that leaves work behind from a GPU that turns to another process at the join.
+
+        One sample that is not late clears the launch. If a plain spin of the same length is ever late too, nothing can
+        be told, and the launch is timed up to the join.
+        """
+        control = TimedCall(partial(self._gpu.spin, min(time_us, MAX_HOLD_US)), launch.reset)
+        is_gpu_busy = False
+        for _ in range(LATE_SAMPLES):
+            (again,) = self._take([launch])
+            if not again.is_late:
+                return again.time_us
+            time_us = min(time_us, again.time_us)
+            is_gpu_busy = is_gpu_busy or self._take([control])[0].is_late
+        self.saw_late_work |= not is_gpu_busy
+        return time_us
 
     def _queue(self, launch: TimedCall, head_start_us: float) -> Span:
         gpu, linger_us = self._gpu, 2 * LINGER_US if launch.inspect else 0.0  # a sleep overshoots
