@@ -7,12 +7,15 @@ import math
 import re
 from functools import cache
 
+import numpy as np
 import torch
 from cuda.core import Kernel, LaunchConfig, ObjectCode, Program, ProgramOptions, Stream, launch
 from numba import cuda, float32, int64, types
 from torch import Tensor
 
 EPSILON = 1e-6
+
+np.row_stack = np.vstack  # NumPy 2.5 has dropped this alias, and numba-cuda 0.30 compiles nothing without it
 
 
 def inputs(device: str, rows: int, cols: int) -> tuple[Tensor]:

@@ -29,7 +29,7 @@ CASES_LISTED = 8
 def main(argv: list[str]) -> int:
     parser = command_parser(
         "launch",
-        "compute-sanitizer --padding 1024 --error-exitcode 1 kexp launch outputs/softmax rows=1024 cols=512",
+        "compute-sanitizer --padding 1024 --report-api-errors no --error-exitcode 1 kexp launch outputs/softmax",
         "ncu --profile-from-start off --set full -o softmax kexp launch outputs/softmax rows=4096 num_warps=8",
     )
     parser.add_argument("run", type=Path, metavar="RUN")

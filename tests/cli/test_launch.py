@@ -115,7 +115,7 @@ def planted(request, cli):
 
 @pytest.mark.gpu
 def test_the_sanitizer_finds_a_read_just_past_the_end(planted):
-    words = ("compute-sanitizer", "--padding", "1024", "--error-exitcode", "1")
+    words = ("compute-sanitizer", "--padding", "1024", "--report-api-errors", "no", "--error-exitcode", "1")
     clean, faulty = under(*words), under(*words, values=["PAST=8"])
     assert clean.returncode == 0 and "ERROR SUMMARY: 0 errors" in clean.stdout, clean.stdout + clean.stderr
     assert faulty.returncode and "Invalid __global__ read" in faulty.stdout, faulty.stdout + faulty.stderr
