@@ -215,7 +215,7 @@ class ReplayBench:
     def cancel(self) -> None:
         self._in_flight.clear()
 
-    def precompile(self, case: Case, configs: Sequence[Config]) -> None:
+    def prepare(self, case: Case, configs: Sequence[Config]) -> None:
         """A replay compiles nothing."""
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:

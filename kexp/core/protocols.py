@@ -88,8 +88,8 @@ class Bench(Protocol):
     def cancel(self) -> None:
         """Drops everything that was submitted and not yet collected."""
 
-    def precompile(self, case: Case, configs: Sequence[Config]) -> None:
-        """Compiles these configs in the background, so that a later race need not wait for them."""
+    def prepare(self, case: Case, configs: Sequence[Config]) -> None:
+        """Runs the case's reference and compiles these configs in the background, so that a race need not wait."""
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         """Checks the configs and times them in turns. Returns a trial for each, or only that of one that failed.

@@ -7,7 +7,7 @@ samples, combined with the bias that no number of samples can reveal. It stops a
 import math
 from collections.abc import Sequence
 from enum import StrEnum
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
 from kexp.core.point import Point
@@ -75,7 +75,7 @@ class TrimmedMean(NamedTuple):
         ordered, cut = sorted(samples), len(samples) // TRIMMED
         kept = ordered[cut : len(ordered) - cut]
         winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-        return cls(fmean(kept), variance(winsorised) * (len(ordered) - 1) / (len(kept) * (len(kept) - 1)), len(kept))
+        return cls(fmean(kept), _variance(winsorised) * (len(ordered) - 1) / (len(kept) * (len(kept) - 1)), len(kept))
 
 
 def paired_gain(before: Sequence[float], after: Sequence[float], t: float | None = None) -> Gain:
@@ -140,7 +140,7 @@ def _start_deviation(starts: Sequence[Sequence[float]]) -> tuple[float, int]:
     """Returns the standard deviation of the log of two starts' ratio, pooled over the configs, and its freedom."""
     repeated = [list(map(math.log, times)) for times in starts if len(times) > 1]
     freedom = sum(len(times) - 1 for times in repeated)
-    squares = sum((len(times) - 1) * variance(times) for times in repeated)
+    squares = sum((len(times) - 1) * _variance(times) for times in repeated)
     return math.sqrt(2 * squares / max(freedom, 1)), freedom
 
 
@@ -204,6 +204,12 @@ def _change(ratio: float, interval: Gain | None, threshold: float, large: float)
         return Change.FASTER
     slack = max(1 + threshold, BETWEEN_RUNS.negligible)
     return Change.SAME if 1 / slack <= interval.low and interval.high <= slack else Change.UNSURE
+
+
+def _variance(samples: Sequence[float]) -> float:
+    """The standard library's computes with exact fractions, which takes longer than a round of a small kernel."""
+    mean = fmean(samples)
+    return math.fsum((sample - mean) ** 2 for sample in samples) / (len(samples) - 1)
 
 
 def _margin(*means: TrimmedMean) -> float:

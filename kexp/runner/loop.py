@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -62,11 +63,11 @@ class Runner:
         """Why a guided search stopped."""
 
     def run(self) -> Tuned:
+        races = Races(self.plan, self.bench, self._standings, self._record, self.deadline, self.progress)
         if self.bench.timer is Timer.REPLAY and self.journal.trials and not isinstance(self.strategy, Listed):
             self._resume_replay()
         else:
-            self._search()
-        races = Races(self.plan, self.bench, self._standings, self._record, self.deadline, self.progress)
+            self._search(on_last_config=cache(races.prepare_gaps))
         races.hold_finals()
         if not self.plan.experiment.search.between_keys:
             return Tuned(self.plan.rows, None)
@@ -83,7 +84,7 @@ class Runner:
         self._record([trial for trial in wanted if trial.config not in self._standings[trial.case].searched])
         self.ending = rehearsal.ending
 
-    def _search(self) -> None:
+    def _search(self, on_last_config: Callable[[], None] = lambda: None) -> None:
         now = time.monotonic()
         until = now + SEARCH_SHARE * (self.deadline - now)
         waiting = deque(self._resume())
@@ -101,6 +102,8 @@ class Runner:
             if not self._pending:
                 self.ending = self._pruner.ending(len(self._tried), is_out_of_time=False)
                 return
+            if not waiting and len(self._tried) >= allowed:
+                on_last_config()
             self._take(self.bench.collect(None if left_s == math.inf else left_s))
             total = max(min(allowed, self.plan.most_configs), len(self._tried))
             self.progress("search", len(self._tried) - len(self._pending), total)

@@ -111,6 +111,12 @@ class Races:
     progress: ReportProgress
     _confirmed: set[tuple[Case, Config]] = field(default_factory=set)
 
+    def prepare_gaps(self) -> None:
+        """Runs the references of the sizes between the keys, while the search waits for its last compiles."""
+        for gap in self._gaps():
+            if not self.standings[gap.middle].decided:
+                self.bench.prepare(gap.middle, ())
+
     def hold_finals(self) -> None:
         """Decides each case. If a captured kernel's incumbent fails, the next of its own configs takes its place."""
         held: tuple[Row, ...] = ()
@@ -120,7 +126,7 @@ class Races:
 
     def _hold_finals(self, rows: Mapping[Case, Row]) -> None:
         challengers = SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else CHALLENGERS
-        gaps = {gap.high: gap for gap in between.find_gaps(rows) if self.plan.experiment.search.between_keys}
+        gaps = {gap.high: gap for gap in self._gaps()}
         shared = SharedKey.by_row(rows.values(), self.standings)
         for done, row in enumerate(rows.values()):
             self.progress("finals", done, len(rows))
@@ -162,7 +168,7 @@ class Races:
 
     def fill_gaps(self) -> tuple[list[Row], Gaps | None]:
         rows = {row.case: row for row in self.plan.rows}
-        gaps, losses = deque(between.find_gaps(rows)), dict[Case, float]()
+        gaps, losses = deque(self._gaps()), dict[Case, float]()
         while gaps and time.monotonic() < self.deadline:
             self.progress("between the keys", len(losses), len(losses) + len(gaps))
             gap = gaps.popleft()
@@ -184,10 +190,14 @@ class Races:
         kept = (row for row in rows.values() if not (row.added and row.case in redundant))
         return sorted(kept, key=lambda row: tuple(row.case.values())), report
 
+    def _gaps(self) -> list[between.Gap]:
+        cases = dict.fromkeys(row.case for row in self.plan.rows)
+        return list(between.find_gaps(cases)) if self.plan.experiment.search.between_keys else []
+
     def _precompile(self, gap: between.Gap, rows: Mapping[Case, Row]) -> None:
         """Compiles the rivals at a size between the keys while the GPU holds other races."""
         if not self.standings[gap.middle].decided:
-            self.bench.precompile(gap.middle, self._rivals(self._row_between(gap), [rows[case] for case in gap])[1])
+            self.bench.prepare(gap.middle, self._rivals(self._row_between(gap), [rows[case] for case in gap])[1])
 
     def _row_between(self, gap: between.Gap) -> Row:
         """Returns the row of a size between two keys. Like every rival, its incumbent must be compiled already."""

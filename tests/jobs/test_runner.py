@@ -49,7 +49,7 @@ class FakeBench:
         pairs = zip(configs, columns, strict=True)
         return [Trial(case, config, Status.OK, sum(times) / rounds, samples_us=times) for config, times in pairs]
 
-    def precompile(self, case, configs):
+    def prepare(self, case, configs):
         pass
 
     def confirm(self, case, config):
@@ -127,6 +127,13 @@ def test_a_smooth_kernel_gets_no_keys_and_its_loss_is_reported():
     winners, gaps, _ = tune(bench, sizes=(20, 100), between_keys=True)
     assert list(winners) == [20, 100]
     assert gaps == (1, pytest.approx(160 / 158 - 1, abs=1e-4), {"M": 60})
+
+
+def test_the_sizes_between_keys_are_prepared_once_while_the_last_configs_are_under_way():
+    bench, prepared = FakeBench(tile_size_matters), []
+    bench.prepare = lambda case, configs: configs or prepared.append((case["M"], len(bench.queue)))
+    tune(bench, sizes=(16, 32, 64), between_keys=True, max_configs=10)
+    assert prepared == [(24, bench.capacity), (48, bench.capacity)]
 
 
 def test_a_finished_run_is_not_measured_again():

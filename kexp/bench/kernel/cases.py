@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kexp.bench.kernel.faults import is_out_of_memory
 from kexp.bench.kernel.guards import INPUT_PATTERNS, Allocations, Guard, RunMemory, in_use, is_poison
-from kexp.bench.kernel.inputs import InputSample, Snapshot, as_arguments, have_changed
+from kexp.bench.kernel.inputs import InputSample, Snapshot, as_arguments, have_changed, restore_all
 from kexp.bench.kernel.referee import Answer, Referee
 from kexp.bench.kernel.source import KernelFile
 from kexp.bench.kernel.tensors import address, is_inexact, raw, tensors_in
@@ -120,8 +120,7 @@ class CaseCache:
         snapshots = {snapshot for data in self._built.values() for snapshot in data.input_samples[0].snapshots}
         large = [snapshot for snapshot in snapshots if snapshot.live.nbytes > LARGE_BYTES]
         # Copying a small input costs less than asking whether it has changed.
-        for snapshot in (*snapshots.difference(large), *compress(large, have_changed(large))):
-            snapshot.restore()
+        restore_all([*snapshots.difference(large), *compress(large, have_changed(large))])
 
     def _with_room(self, build: Callable[[], CaseData]) -> CaseData:
         try:

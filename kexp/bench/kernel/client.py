@@ -147,8 +147,8 @@ class KernelBench:
     def cancel(self) -> None:
         self._request("cancel")
 
-    def precompile(self, case: Case, configs: Sequence[Config]) -> None:
-        self._send("precompile", case, configs)
+    def prepare(self, case: Case, configs: Sequence[Config]) -> None:
+        self._send("prepare", case, configs)
 
     def queue_builds(self, wanted: Mapping[Config, Sequence[Case]]) -> None:
         self._request("queue_builds", wanted)

@@ -34,6 +34,13 @@ def have_changed(snapshots: Sequence[Snapshot]) -> list[bool]:
     return [next(answers) if flag.is_cuda else bool(flag) for flag in flags]
 
 
+def restore_all(snapshots: Sequence[Snapshot]) -> None:
+    """Restores the inputs with one launch for each type and device."""
+    for kind in {(snapshot.live.dtype, snapshot.live.device) for snapshot in snapshots}:
+        alike = [snapshot for snapshot in snapshots if (snapshot.live.dtype, snapshot.live.device) == kind]
+        torch._foreach_copy_([snapshot.live for snapshot in alike], [snapshot.copy for snapshot in alike])
+
+
 def as_arguments(made: object) -> tuple[Any, ...]:
     return tuple(made) if isinstance(made, tuple | list) else (made,)
 

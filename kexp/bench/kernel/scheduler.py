@@ -162,7 +162,7 @@ class Scheduler:
             builds = {case: self._start(config, needs.get(case, ())) for case in cases}
             if self.pool.backends_used or not self._discovers:
                 await turn.aclose()
-            await self._prepare_while_idle(cases)
+            await self.prepare(cases)
             outcomes = {case: await _finished(builds[case]) for case in cases}
             faults = {case: _fault_among(outcomes[case]) for case in cases}
             for case, fault in faults.items():
@@ -173,6 +173,14 @@ class Scheduler:
                 started = time.monotonic()
                 await self._measure(config, left, _products(outcomes.values()), emit, trusted=has_died)
         return ConfigDurations(compiled - submitted, time.monotonic() - started)
+
+    async def prepare(self, cases: Sequence[Case]) -> None:
+        """Runs the references while the first or the last compiles leave the GPU idle."""
+        async with self._one_preparation:  # or the incumbent, which does the work, would be overtaken
+            for case in [case for case in cases if case not in self._prepared]:
+                self._prepared.add(case)
+                with suppress(Fault):  # its trials will meet the same fault, and report it
+                    await self._call("prepare", case)
 
     async def precompile(self, case: Case, configs: Sequence[Config]) -> list[dict[str, Outcome]]:
         """Compiles these configs in the pool. A new size may need new kernels, which the worker would build in turn."""
@@ -323,14 +331,6 @@ class Scheduler:
         pid, seconds = self._last_discovery
         is_warm = pid is not None and pid == self._worker.pid
         return min(self._limits_s[Stage.RUN], max(MIN_DISCOVERY_S, DISCOVERY_SLACK * seconds) if is_warm else math.inf)
-
-    async def _prepare_while_idle(self, cases: Sequence[Case]) -> None:
-        """Runs the references while the first compiles leave the GPU idle."""
-        async with self._one_preparation:  # or the incumbent, which does the work, would be overtaken
-            for case in [case for case in cases if case not in self._prepared]:
-                self._prepared.add(case)
-                with suppress(Fault):  # its trials will meet the same fault, and report it
-                    await self._call("prepare", case)
 
     async def _measure(
         self, config: Config, left: list[Case], products: Products, emit: Callable[[Trial], None], trusted: bool

@@ -94,8 +94,9 @@ class _JobServer:
                     self._spawn(
                         self._reply(scheduler.try_config(config, cases, partial(self._send, "trial")), "durations")
                     )
-                case "precompile", *arguments:
-                    self._spawn(scheduler.precompile(*arguments))
+                case "prepare", case, configs:
+                    self._spawn(scheduler.precompile(case, configs))
+                    self._spawn(scheduler.prepare([case]))
                 case "queue_builds", wanted:
                     self._spawn(self._reply(scheduler.queue_builds(wanted)))
                 case "race", *arguments:

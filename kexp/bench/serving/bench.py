@@ -115,7 +115,7 @@ class ServingBench:
             self._runner.run(stop(self._work))
         self._work, self._done, self._waiting = None, deque(), []
 
-    def precompile(self, case: Case, configs: Sequence[Config]) -> None:
+    def prepare(self, case: Case, configs: Sequence[Config]) -> None:
         """Starts nothing ahead, since a second server would disturb the one that is being measured."""
 
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
