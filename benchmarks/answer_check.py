@@ -20,7 +20,7 @@ from kexp.core.point import Point
 from kexp.hardware.detect import visible_gpus
 
 
-async def compare(experiment: Experiment, folder: Path, seeds: int) -> None:
+async def compare(experiment: Experiment, folder: Path, seeds: list[int]) -> None:
     today, traffic = experiment.space.default, Traffic(make_requests(experiment.serving.workload, True, 0))
     changes = ((name, value) for name, values in experiment.space.knobs.items() for value in values[1:])
     configs = {"today": today} | {f"{name}={value}": Point(today | {name: value}) for name, value in changes}
@@ -30,7 +30,7 @@ async def compare(experiment: Experiment, folder: Path, seeds: int) -> None:
         failures = {name: error for name, error in zip(servers, starts, strict=True) if error}
         for name, error in failures.items():
             print(f"{name} did not start: {error!r}")
-        for seed in range(seeds):
+        for seed in seeds:
             check = AnswerCheck(replace(experiment, seed=seed), traffic.requests, folder / f"seed_{seed}")
             for name in (name for name in servers if name not in failures):
                 try:
@@ -55,7 +55,7 @@ def describe(record: dict, fault: str | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--to", type=Path, default=Path("outputs/answer_check"), help="a new folder, for the logs")
     options = parser.parse_intermixed_args()
     words = options.words

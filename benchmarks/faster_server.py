@@ -146,8 +146,9 @@ def measure(name: str, words: list[str], options: argparse.Namespace) -> None:
             *today,
         ]
         status = subprocess.run(tune, stdout=sys.stderr).returncode
-        configs = sum(Run.read(run).configs_tried for run in folder.glob("out/search*/run"))
-        print(f"{name}: {configs} configs in {time.monotonic() - began:.0f} s, with exit status {status}", flush=True)
+        seconds, runs = time.monotonic() - began, map(Run.read, folder.glob("out/search*/run"))
+        measured = {trial.config for run in runs for trial in run.trials if trial.ok}
+        print(f"{name}: {len(measured)} configs measured in {seconds:.0f} s, with exit status {status}", flush=True)
     print(script.read_text(), flush=True)
     if options.only == "tune" or "unchanged" in script.read_text():
         return

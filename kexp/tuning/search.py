@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kexp.bench.serving.bench import SEARCH_ROUNDS
 from kexp.core import events
 from kexp.core.point import Config, Point
+from kexp.core.stats import UNMEASURED_STARTS
 from kexp.core.trial import Trial
 from kexp.engines.plan import TableRequirement
 from kexp.results.batch import BatchResult
@@ -23,6 +24,7 @@ from kexp.tuning.stages import run_servers, with_status
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
+CLEAR_GAIN = 1.1 * UNMEASURED_STARTS
 
 
 class Effect(NamedTuple):
@@ -41,6 +43,8 @@ class Found(NamedTuple):
     """The longest that it took to start, check and measure today's server or the best."""
     failure: str | None = None
     """Why there was nothing to compare with."""
+    gain: float = 1
+    """That of the chosen moves, at the load where it is largest."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,16 @@ class Budget:
     def for_tables(self, found: Found) -> float:
         return max(self._left_s - RACE_STARTS * found.config_s, TABLES_SHARE * self.seconds)
 
-    def for_race(self, found: Found, has_tables: bool) -> float:
-        """Returns at least the time to measure every rival, since without the race the rest would be wasted."""
+    def for_race(self, found: Found, has_tables: bool) -> dict[str, Any]:
+        """Returns the race's limits, as keys of its experiment.
+
+        It gets at least the time to measure every rival, since without it the rest would be wasted. Past the budget,
+        today's server starts again only for a gain that could not be proved otherwise.
+        """
         servers = 4 if has_tables else 2
-        return round(max(self._left_s, 1.5 * servers * found.config_s + 10))  # a quarter goes to the finals
+        needed_s = 1.5 * servers * found.config_s + 10  # a quarter goes to the finals
+        starts = {"timing": {"max_starts": 1}} if needed_s > self._left_s and found.gain > CLEAR_GAIN else {}
+        return {"budget": {"seconds": round(max(self._left_s, needed_s))}, **starts}
 
     @property
     def _left_s(self) -> float:
@@ -130,7 +140,9 @@ def _read(run: Run, moves: Sequence[Move]) -> Found:
     # In the order of the knobs, in which the search's servers got their flags.
     chosen = [move for knob in winner for move in moves if (move.knob, move.value) == (knob, winner[knob])]
     untried = [move for move in moves if move.edit.flags not in effects]
-    return Found(chosen, list(effects.values()), untried, max(_seconds(run, today), _seconds(run, winner)))
+    gains = [a.time / b.time for a, b in zip(trials[today], trials[winner], strict=True) if a.is_valid and b.is_valid]
+    config_s = max(_seconds(run, today), _seconds(run, winner))
+    return Found(chosen, list(effects.values()), untried, config_s, gain=max(gains, default=1))
 
 
 def _seconds(run: Run, config: Config) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kexp.core import events, layout
 from kexp.core.errors import InputError
@@ -110,7 +110,7 @@ def require_server(request: TuneRequest, requirements: Sequence[TableRequirement
 
 
 def verify(
-    request: TuneRequest, moves: Sequence[Move], requirements: Sequence[TableRequirement], seconds: float | None
+    request: TuneRequest, moves: Sequence[Move], requirements: Sequence[TableRequirement], limits: Mapping[str, Any]
 ) -> tuple[BatchResult, Verification]:
     """Races today's server against one with these moves, and against those that also read the tables."""
     folder = (request.folder / "verify").absolute()
@@ -127,7 +127,7 @@ def verify(
     experiment["engine"]["knobs"][KNOB] = {"flags": flags, "implies": {TUNED: variables, FORCED: forced}}
     experiment["space"]["knobs"][KNOB] = [TODAY, *variants]
     rivals = [{**{move.knob: move.value for move in moves}, KNOB: variant} for variant in variants]
-    experiment |= {"strategy": {"name": "list", "configs": rivals}, "budget": {"seconds": seconds}}
+    experiment |= {"strategy": {"name": "list", "configs": rivals}, **limits}
     # It starts afresh, since an earlier race may have been of other files in the same folder.
     stage = run_servers(request, folder, "verify", experiment, request.race_overrides, fresh=True)
     verification = Verification([], ["No server was measured."], [], random)

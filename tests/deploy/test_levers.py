@@ -16,6 +16,7 @@ from kexp.core.trial import Gain, Status, Trial
 from kexp.tuning import climb, experiment
 from kexp.tuning.levers import find_moves
 from kexp.tuning.script import Edit
+from kexp.tuning.search import Budget, Found
 from kexp.tuning.verify import TUNED, UNTUNED, Race, Verification
 
 LLAMA = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -307,3 +308,23 @@ def test_a_command_that_does_not_start_is_handed_back_with_its_cause(tune):
 
 def test_a_budget_that_is_too_short_leaves_the_users_own_command(tune):
     assert "Raise budget.seconds" in tune(["fast"], "budget.seconds=0.1", expect=1) and script() == " "
+
+
+def test_no_server_starts_that_the_budget_would_cut_short(tune, monkeypatch):
+    slow_starts = property(lambda _: 10**6, lambda *_: None)
+    monkeypatch.setattr("kexp.bench.serving.server_run.ServerRun.start_s", slow_starts, raising=False)
+    tune(["fast", "slow"])
+    assert script() == " --pace-a 0.4 " and not [words for words in starts() if "--pace-b" in words]
+
+
+@pytest.mark.parametrize(
+    ("budget_s", "gain", "limits"),
+    [
+        (1000, 1.4, {"budget": {"seconds": 1000}}),
+        (200, 1.4, {"budget": {"seconds": 310}, "timing": {"max_starts": 1}}),
+        (200, 1.1, {"budget": {"seconds": 310}}),
+    ],
+)
+def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, limits, monkeypatch):
+    monkeypatch.setattr("kexp.tuning.search.time.monotonic", lambda: 0)
+    assert Budget(budget_s, began=0).for_race(Found(config_s=100, gain=gain), has_tables=False) == limits

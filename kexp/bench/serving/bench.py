@@ -41,7 +41,7 @@ class ServingBench:
         assert experiment.serving is not None
         self._experiment, self._serving, self._deadline = experiment, experiment.serving, deadline
         self._requests = make_requests(self._serving.workload, self._serving.engine.takes_tokens, experiment.seed)
-        self.capacity, self._waiting = self._serving.engine.starts_at_once, list[Config]()
+        self._waiting, self._search_deadline = list[Config](), math.inf
         self._runner = asyncio.Runner()
         self._work: asyncio.Task[None] | None = None
         self._done: deque[Trial] = deque()
@@ -59,6 +59,16 @@ class ServingBench:
             self._fleet.stop_all()
         finally:
             self._runner.close()  # which frees the GPUs' locks
+
+    @property
+    def capacity(self) -> int:
+        """It is 0 once even the quickest start would outlast the search, whose time then goes to the finals.
+
+        One start says too little, since it may have filled the caches. A live option needs none.
+        """
+        engine, times_s = self._serving.engine, self._fleet.start_times_s
+        is_too_late = len(times_s) > 1 and time.monotonic() + min(times_s) > self._search_deadline
+        return 0 if is_too_late and not engine.live_options else engine.starts_at_once
 
     @property
     def description(self) -> Description:
@@ -100,6 +110,7 @@ class ServingBench:
                         self._has_result.clear()
                         await self._has_result.wait()
 
+        self._search_deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         self._runner.run(wait())
         if not self._done and self._work and self._work.done():
             self._work.result()  # raises any bug of kexp's

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from itertools import cycle
 from pathlib import Path
@@ -47,8 +48,7 @@ class Fleet:
         self._counts = Counter[tuple[Config, Case, Phase]]()
         self.checked: dict[Config, Point] = {}
         """The metrics of the check, for each config that has passed it."""
-        self.start_s = 0.0
-        """The longest that a start has taken."""
+        self.start_times_s: list[float] = []
 
     def __contains__(self, config: Config) -> bool:
         return config in self._up
@@ -56,6 +56,11 @@ class Fleet:
     @property
     def configs(self) -> list[Config]:
         return list(self._up)
+
+    @property
+    def start_s(self) -> float:
+        """The longest that a start has taken."""
+        return max(self.start_times_s, default=0.0)
 
     def host_of(self, config: Config) -> Config | None:
         """Returns the config whose server is up, and could measure this one with no new start."""
@@ -143,8 +148,9 @@ class Fleet:
             run.stop()
 
     def stop_all(self) -> None:
-        for config in self.configs:
-            self.stop(config)
+        """Stops them all at once, since each takes seconds."""
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(self.stop, self.configs))
 
     async def _start(self, config: Config, rivals: Collection[Config]) -> None:
         """Starts a server, and checks it the first time. Today's server goes first if its answers are not known."""
@@ -189,7 +195,7 @@ class Fleet:
         gpus = self._gpus[gpu_set * size :][:size][: gpu_count(self._serving, config)]
         run = self._up[config] = ServerRun(self._experiment, config, self._traffic, self._folder, gpus)
         await run.start()
-        self.start_s = max(self.start_s, run.start_s)
+        self.start_times_s.append(run.start_s)
         return run
 
     async def _lock_gpus(self) -> None:
