@@ -5,6 +5,7 @@ short at any point. It keeps no state but the times, so a resumed search goes on
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import islice
 from statistics import fmean
@@ -40,7 +41,8 @@ class Strategy:
         """Yields the best config with the other winners, with its levers' other values, and with each other lever.
 
         The other values come early, since those of a live limit need no new start while the best server is up.
-        Last comes the best config without each of its changes, since a later one may have made an earlier one needless.
+        Then comes the best config without each of its changes, since a later one may have made an earlier one needless.
+        Last, it gets each change that made no difference to a slower config, whose time something else has bounded.
         """
         leader = best(self._times, self._today, self._space.cases)
         changed = changes(leader, self._today)
@@ -57,17 +59,30 @@ class Strategy:
             if not any(config[knob] == value for config in tried):
                 yield Point(leader | {knob: value})
         yield from (Point(leader | {knob: self._today[knob]}) for knob in changed)
+        yield from (Point(leader | {knob: value}) for knob, value in self._ties() if knob not in changed)
 
     def _winners(self) -> Iterator[tuple[str, Any]]:
         """Yields the changes that beat the same config without them, the fastest config's last."""
+        for knob, config, without in self._pairs():
+            if best({one: self._times[one] for one in (without, config)}, without, self._space.cases) == config:
+                yield knob, config[knob]
+
+    def _ties(self) -> list[tuple[str, Any]]:
+        """Returns the changes that have been tried once, and then slowed no load by more than the noise."""
+        tries = Counter(item for config in self._times for item in config.items())
+        return [
+            (knob, config[knob])
+            for knob, config, without in self._pairs()
+            if tries[knob, config[knob]] == 1 and _is_within(WORTH, self._times[config], self._times[without])
+        ]
+
+    def _pairs(self) -> Iterator[tuple[str, Config, Config]]:
+        """Yields each knob, with a config that changes it and the same config without that. The fastest come last."""
         cases = self._space.cases
         for config in sorted(self._times, key=lambda one: _cost(self._times, one, self._today, cases), reverse=True):
             for knob in changes(config, self._today):
-                without = Point(config | {knob: self._today[knob]})
-                if without in self._times:
-                    pair = {one: self._times[one] for one in (without, config)}
-                    if best(pair, without, cases) == config:
-                        yield knob, config[knob]
+                if (without := Point(config | {knob: self._today[knob]})) in self._times:
+                    yield knob, config, without
 
 
 def best(times: Times, today: Config, cases: Sequence[Case]) -> Config:
@@ -75,9 +90,12 @@ def best(times: Times, today: Config, cases: Sequence[Case]) -> Config:
 
     One that is slower than today's at any load is out.
     """
-    held = {case: time for case, time in times.get(today, {}).items() if time}
-    sound = (one for one in times if all((times[one].get(case) or math.inf) <= BEHIND * held[case] for case in held))
+    sound = (one for one in times if _is_within(BEHIND, times[one], times.get(today, {})))
     return min(sound, key=lambda config: _cost(times, config, today, cases), default=today)
+
+
+def _is_within(factor: float, own: Mapping[Case, float | None], other: Mapping[Case, float | None]) -> bool:
+    return all((own.get(case) or math.inf) <= factor * time for case, time in other.items() if time)
 
 
 def _cost(times: Times, config: Config, today: Config, cases: Sequence[Case]) -> tuple[int, float]:

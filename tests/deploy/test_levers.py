@@ -124,6 +124,12 @@ def test_changes_that_won_side_by_side_are_combined_next_and_one_at_a_time_if_th
     assert climbed(knobs, lambda a, b, c, d: 2 * [None if a and b else 10 - 3 * a - 2 * b - c], at_once=4)[1] == "a1c1"
 
 
+def test_a_change_that_tied_beside_the_winner_is_tried_once_more_on_top_of_it():
+    knobs = {knob: [0, 1] for knob in "abc"}
+    order, best = climbed(knobs, lambda a, b, c: 2 * [10 - 3 * a - 2 * a * b + c], at_once=4)
+    assert (order, best) == (["", "a1", "b1", "c1", "a1b1"], "a1b1")
+
+
 @pytest.mark.parametrize(
     ("words", "count"),
     [

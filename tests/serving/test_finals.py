@@ -30,10 +30,10 @@ STEADY, NOISY = (100, 100.2, 99.8, 100.1), (100, 108, 93, 104, 96, 107, 94)
 def sweep(cli, monkeypatch):
     """`speeds` has each mode's tokens a second, round by round. The host has memory for `room` servers.
 
-    `starts` has a factor on the speed of each start of the mode `old`.
+    `starts` has a factor on the speed of each start of the mode `old`, and `drift` one on every server's.
     """
 
-    def call(speeds, *words, room=9, true_room=9, starts=(1,)):
+    def call(speeds, *words, room=9, true_room=9, starts=(1,), drift=lambda starts: 1):
         seen = SimpleNamespace(starts=Counter(), rounds=[], up=set())
         series = {mode: cycle(values) for mode, values in speeds.items()}
 
@@ -51,6 +51,7 @@ def sweep(cli, monkeypatch):
         async def one_round(self, *_):
             seen.rounds.append(mode := self._config["mode"])
             luck = starts[(seen.starts[mode] - 1) % len(starts)] if mode == "old" else 1
+            luck *= drift(seen.starts.total())
             metrics = Point(
                 dict.fromkeys(METRICS, 1.0), tokens_per_s=luck * next(series[mode]), seconds=0, output_len_mean=1
             )
@@ -107,6 +108,20 @@ def test_with_no_time_for_another_start_the_searchs_rounds_give_the_verdict(swee
     for gain, winner in ((1.17, "old"), (1.4, "new")):
         seen = sweep({"old": STEADY, "new": times(gain, STEADY)}, "budget.seconds=1000", "fresh=true", room=1)
         assert seen.winners[0]["config"]["mode"] == winner and seen.starts == {"old": 1, "new": 1}
+
+
+def test_a_control_keeps_the_machines_drift_from_passing_for_a_changes_effect(sweep):
+    speeds = {mode: [100.0] for mode in ("old", "b", "c", "d", "e")} | {"f": [105.0]}
+    words = (
+        "engine.starts_at_once=4",
+        "strategy=list",
+        "strategy.configs=[{mode:b},{mode:c},{mode:d},{mode:e},{mode:f}]",
+    )
+    seen = sweep(speeds, *words, "timing.max_starts=1", drift=lambda starts: 1 if starts <= 4 else 0.9)
+    found = {trial["config"]["mode"]: trial for trial in trials("run")}
+    assert {mode: round(1e6 / one["time_us"]) for mode, one in found.items()} == dict.fromkeys(speeds, 100) | {"f": 105}
+    assert found["e"]["metrics"]["tokens_per_s"] == 90 and found["e"]["metrics"]["drift"] == pytest.approx(1.111, 1e-3)
+    assert seen.starts["old"] == 1
 
 
 def test_one_further_start_serves_every_load(sweep):

@@ -30,6 +30,8 @@ from kexp.hardware.detect import driver_version
 
 SEARCH_ROUNDS = 3  # the fewest that give an interval narrow enough to settle a large gain with no second start
 LOST = 1.25  # times the best cost so far: two starts of one server have differed by 17%
+ROOM_FOR_A_CONTROL = 3  # servers at once. With two, a control would double the time of the search.
+DRIFT = "drift"
 
 
 class ServingBench:
@@ -49,6 +51,8 @@ class ServingBench:
         self._fleet, self._standings = Fleet(experiment, Traffic(self._requests), folder, self._regret), Standings()
         self._rounds = defaultdict[tuple[Phase, Case, Config], list[Point]](list)
         self._raced: set[Case] = set()
+        self._drift = defaultdict[Case, float](lambda: 1.0)
+        self._starts_at_drift: dict[Case, int] = {}
         self._search_rounds = min(experiment.method.rounds or SEARCH_ROUNDS, SEARCH_ROUNDS)
 
     def __enter__(self) -> Self:
@@ -68,7 +72,7 @@ class ServingBench:
         """
         engine, times_s = self._serving.engine, self._fleet.start_times_s
         is_too_late = len(times_s) > 1 and time.monotonic() + min(times_s) > self._search_deadline
-        return 0 if is_too_late and not engine.live_options else engine.starts_at_once
+        return 0 if is_too_late and not engine.live_options else engine.starts_at_once - (self._control is not None)
 
     @property
     def description(self) -> Description:
@@ -166,7 +170,7 @@ class ServingBench:
         for other in self._fleet.configs:
             if other not in wanted and self._regret(other) > FINALISTS_WITHIN:
                 self._fleet.stop(other)
-        await self._fleet.start_together(self._waiting)
+        await self._fleet.start_together(self._waiting, keep=self._control)
         self._waiting.remove(config)
         failure = None
         for case in cases:
@@ -174,6 +178,9 @@ class ServingBench:
                 try:
                     lost_us = self._lost_us(config, case)
                     measured = await self._fleet.measure(config, case, Phase.SEARCH, self._search_rounds, (), lost_us)
+                    await self._measure_drift(case)
+                    if (drift := self._drift[case]) != 1:
+                        measured = [Point(metrics | {DRIFT: drift}) for metrics in measured]
                     self._rounds[Phase.SEARCH, case, config], failure = measured, None
                 except Failure as error:
                     failure = error
@@ -185,11 +192,35 @@ class ServingBench:
             self._done.append(trial)
             self._has_result.set()
 
+    @property
+    def _control(self) -> Config | None:
+        """The fastest server that is up. If there is room, it stays beside the next ones to show any drift."""
+        engine = self._serving.engine
+        if engine.starts_at_once < ROOM_FOR_A_CONTROL or engine.spread > 1:
+            return None
+        first, *others = (self._standings[case].ranking() for case in self._experiment.cases)
+        sound = {trial.config for trial in first}.intersection(*({trial.config for trial in own} for own in others))
+        return next((t.config for t in first if t.config in sound and self._fleet.host_of(t.config) is not None), None)
+
+    async def _measure_drift(self, case: Case) -> None:
+        """Measures the control again, once after each start of new servers.
+
+        Starts are minutes apart, and on an H200 the same servers have been 9% slower after that time.
+        """
+        starts, control = len(self._fleet.start_times_s), self._control
+        if self._starts_at_drift.setdefault(case, starts) != starts and control is not None:
+            with suppress(Failure):  # the last drift stands
+                rounds = await self._fleet.measure(control, case, Phase.PROBE, self._search_rounds)
+                if (again := self._trial(case, control, Phase.PROBE, rounds)).is_valid:
+                    self._drift[case] = round(again.time / self._standings[case].searched[control].time, 4)
+        self._starts_at_drift[case] = starts
+
     def _lost_us(self, config: Config, case: Case) -> float:
         """Returns the cost beyond which one round settles a config's search. It is then no finalist either."""
         if config == self._experiment.space.default or self._experiment.method.rounds:
             return math.inf
-        return min((LOST * leader.time for leader in self._standings[case].ranking()), default=math.inf)
+        best_us = min((leader.time for leader in self._standings[case].ranking()), default=math.inf)
+        return LOST * self._drift[case] * best_us
 
     async def _run_rounds(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> Trial | None:
         """Measures the missing rounds. Returns the trial of a config that fails, if one does."""
@@ -276,7 +307,7 @@ class ServingBench:
             self._serving.objective,
             Point(medians(rounds), rounds=len(rounds), **self._fleet.checked[config]),
         )
-        costs = tuple(map(objective.cost_us, rounds))
+        costs = tuple(objective.cost_us(one) / one.get(DRIFT, 1) for one in rounds)
         samples, unmet = () if phase is Phase.SEARCH else costs, objective.unmet(metrics)
         return Trial(
             case, config, Status.OK, median(costs), phase=phase, samples_us=samples, metrics=metrics, unmet=unmet

@@ -108,18 +108,17 @@ class Fleet:
         self._may_share = False
         return measured
 
-    async def start_together(self, configs: Sequence[Config]) -> None:
-        """Starts these at once, in the place of all others, unless some have been started already.
+    async def start_together(self, configs: Sequence[Config], keep: Config | None = None) -> None:
+        """Starts these at once, in the place of all servers but that of `keep`, unless some have been started already.
 
         It returns when all are up, since a start would disturb a measurement.
         """
         has_begun = any(one in self._up or one in self._failed for one in configs)
-        needed = list({self._start_of(one): one for one in reversed(configs) if self.host_of(one) is None}.values())
+        needed = self._without_host(configs)
         if has_begun or len(needed) < 2 or not (self._may_share or len(needed) <= self._sets):
             return
-        # Those that a running server could have served get a start too, since the new ones need its room.
-        configs = list({self._start_of(one): one for one in reversed(configs)}.values())[::-1]
-        self.stop_all()
+        self.stop_all(but=None if keep is None else self.host_of(keep))
+        configs = self._without_host(configs)
         await self._lock_gpus()
         uuids = [gpu.uuid for gpu in self._gpus]
         before = used_bytes(uuids)
@@ -137,8 +136,9 @@ class Fleet:
                 raise outcome
         # Each has counted the others' memory as its own, and the driver tells only their sum.
         grown = {uuid: max(0, now - was) for uuid, now, was in zip(uuids, used_bytes(uuids), before, strict=True)}
-        users = Counter(gpu.uuid for run in self._up.values() for gpu in run.gpus)
-        for run in self._up.values():
+        started = [self._up[config] for config in configs if config in self._up]
+        users = Counter(gpu.uuid for run in started for gpu in run.gpus)
+        for run in started:
             own = {gpu.uuid: grown[gpu.uuid] / users[gpu.uuid] for gpu in run.gpus}
             first = sum(own.get(uuid, 0) for uuid in uuids[:1])
             run.footprint = run.footprint._replace(gpu_bytes=sum(own.values()), first_gpu_bytes=first)
@@ -147,10 +147,10 @@ class Fleet:
         if run := self._up.pop(config, None):
             run.stop()
 
-    def stop_all(self) -> None:
+    def stop_all(self, but: Config | None = None) -> None:
         """Stops them all at once, since each takes seconds."""
         with ThreadPoolExecutor() as threads:
-            list(threads.map(self.stop, self.configs))
+            list(threads.map(self.stop, [config for config in self._up if config != but]))
 
     async def _start(self, config: Config, rivals: Collection[Config]) -> None:
         """Starts a server, and checks it the first time. Today's server goes first if its answers are not known."""
@@ -183,6 +183,11 @@ class Fleet:
             self._may_share &= leaving not in rivals  # so that rivals do not take turns at being started
             self.stop(leaving)
         return await self._run(config)
+
+    def _without_host(self, configs: Sequence[Config]) -> list[Config]:
+        """Returns the first config of each start that these still need."""
+        starts = {self._start_of(one): one for one in reversed(configs) if self.host_of(one) is None}
+        return [one for one in configs if one in starts.values()]
 
     def _start_of(self, config: Config) -> object:
         """Returns what configs have in common if one start of a server can measure them all."""
