@@ -318,3 +318,67 @@ def test_tf32_gets_a_tolerance_that_passes_it(cut):
         arguments = [torch.randn(128, 64) for _ in range(3)]
         assert "check.rtol=0.005" in verdict(reference, run, *arguments)
         assert verdict(reference, run, *arguments, rtol=0.005) == "ok"
+
+
+def test_tf32_with_a_wrong_scale_gets_no_such_advice():
+    def cut(x):
+        return (x.view(torch.int32) & -8192).view(torch.float32)
+
+    error = verdict(torch.mm, lambda a, b: 1.002 * (cut(a) @ cut(b)), torch.randn(64, 1024), torch.randn(1024, 64))
+    assert "elements differ" in error and "check.rtol" not in error
+
+
+PARTS = {
+    "rounded at random": ("ok", lambda w, step: stochastically_rounded(w - step, w.dtype)),
+    "in two halves": ("ok", lambda w, step: (w - step / 2).to(w.dtype) - step / 2),
+    "a quarter reversed": ("the update is", lambda w, step: w - torch.cat([step[:3072], -step[3072:]])),
+    "a quarter misplaced": ("the update is", lambda w, step: w - torch.cat([step[:3072], step[:1024]])),
+    "every second": ("the update is", lambda w, step: w - step * (torch.arange(4096) % 2)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", PARTS)
+def test_an_update_of_two_steps_may_not_be_wrong_in_a_part(name, dtype):
+    (expected, run), weights = PARTS[name], (1 + torch.randn(4096) / 10).to(dtype)
+    step = 2.05 * torch.randn(4096).sign() * torch.finfo(dtype).eps
+    assert expected in verdict(in_place(lambda w, step: w - step), in_place(run), weights, step)
+
+
+def truncated(values, part):
+    values[part] = (values[part].view(torch.int32) >> 20 << 20).view(torch.float32)
+    return values
+
+
+FP8_PARTS = {
+    "a scale that is too small by a rounding of bf16": ("ok", lambda y: y * (1 - 2**-7)),
+    "in bf16": ("ok", lambda y: y.bfloat16()),
+    "the last columns": ("from about column 512", lambda y: truncated(y, (..., slice(512, None)))),
+    "the last rows": ("4 rows, from row 60", lambda y: truncated(y, slice(60, None))),
+    "clipped early": ("its largest values", lambda y: y.clamp(-416, 416)),
+}
+
+
+@pytest.mark.parametrize("name", FP8_PARTS)
+def test_fp8_may_not_be_truncated_in_a_part(name):
+    def quantised(x, change=lambda y: y):
+        return change(x.float() * (448 / x.float().abs().amax(1, keepdim=True))).to(torch.float8_e4m3fn)
+
+    expected, change = FP8_PARTS[name]
+    assert expected in verdict(quantised, partial(quantised, change=change), torch.randn(64, 576).half())
+
+
+def test_what_is_made_from_tied_indices_may_follow_the_first_or_the_last():
+    experts, counts, pages = torch.randint(8, (256,)), torch.randint(20, (64, 64)), torch.randperm(4096).view(64, 64)
+
+    def tokens(ids):
+        return ids.argsort() // 2
+
+    def best_pages(counts, pages):
+        return pages.gather(1, counts.topk(4).indices)
+
+    for order in (partial(torch.argsort, stable=True), last_first):
+        assert verdict(tokens, lambda ids, order=order: order(ids) // 2, experts) == "ok"
+        assert verdict(best_pages, lambda c, p, order=order: p.gather(1, order(-c)[:, :4]), counts, pages) == "ok"
+    assert "differ" in verdict(tokens, lambda ids: tokens(ids)[[0, *range(255)]], experts)
+    assert "differ" in verdict(lambda ids: ids.argsort(stable=True) // 2, lambda ids: last_first(ids) // 2, experts)

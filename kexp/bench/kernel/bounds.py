@@ -25,6 +25,8 @@ STANDARD_ERRORS = 5  # a bias must also stand this far out of the scatter
 BIAS_SAMPLE = 2**17
 FLIPS = 0.1  # of an element's bound: the mean error of an FP8 result, which is that of the value before it was rounded
 NEGLIGIBLE = 0.05  # of an element's bound: an FP8 value under this may become zero
+MAX_INWARD = 0.3  # of FP8 values: truncation moves half of them towards zero, and a scale rounded to bf16 an eighth
+STRIP = 16  # columns that are judged together
 SPARSE_ROW = 8  # a row with fewer nonzero elements says too little of its own scale
 
 MIN_ROW = 16  # fewer elements say too little of their scale
@@ -146,6 +148,24 @@ class Bound:
         dropped, gained = (int(((a == 0) & (b.abs() > least)).sum()) for a, b in ((got, self.want), (self.want, got)))
         return dropped if dropped > 2 * gained + STANDARD_ERRORS * math.sqrt(gained + 1) else 0
 
+    def truncated_part(self, got: Tensor) -> str | None:
+        """Names a part of an FP8 result that errs towards zero, which the mean over the whole would hide."""
+        if (grid := self.precision.grid) is None or self.precision.max_bias is None:
+            return None
+        sizes = in_rows(self.want.abs().nan_to_num(posinf=0.0))
+        inward = (sizes - in_rows(self._on_grid(got).abs())).sign().nan_to_num()
+        inward, is_counted = inward * (sizes > 0), sizes > 0
+        is_top = sizes == torch.finfo(grid).max
+        if _is_truncated((inward * is_top).sum(), is_top.sum()):
+            return "its largest values"
+        is_varied = (sizes != sizes.amax(1, keepdim=True)).sum(1) > SPARSE_ROW  # equal values all break a tie alike
+        if len(rows := (_is_truncated(inward.sum(1), is_counted.sum(1)) & is_varied).nonzero()):
+            return f"{len(rows):,} rows, from row {int(rows[0])}"
+        strips = (torch.nn.functional.pad(one.sum(0), (0, -sizes.shape[1] % STRIP)) for one in (inward, is_counted))
+        if len(columns := _is_truncated(*(one.view(-1, STRIP).sum(1) for one in strips)).nonzero() * STRIP):
+            return f"some columns, from about column {int(columns[0])}"
+        return None
+
     def _on_grid(self, tensor: Tensor) -> Tensor:
         """The tensor in a type that has arithmetic, rounded as an FP8 result is, with saturation."""
         tensor, grid = widened(tensor) if tensor.itemsize == 1 else tensor, self.precision.grid
@@ -178,6 +198,10 @@ class Bound:
 
     def _sample(self, tensor: Tensor) -> Tensor:
         return tensor.flatten()[:: self._step]
+
+
+def _is_truncated(net_inward: Tensor, count: Tensor) -> Tensor:
+    return net_inward > MAX_INWARD * count + STANDARD_ERRORS * count.sqrt() / 2
 
 
 def _spacing(sizes: Tensor, dtype: torch.dtype) -> Tensor:

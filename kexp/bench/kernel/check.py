@@ -33,6 +33,7 @@ class ReferenceCalls(Protocol):
     def scaled(self, place: int, factor: float) -> Sequence[Output]: ...
     def in_tf32(self, truncates: bool) -> Sequence[Output]: ...
     def sorted_keys(self) -> Sorted: ...
+    def with_ties_in_order(self, last_first: bool) -> Sequence[Output]: ...
 
 
 class Expected:
@@ -175,8 +176,9 @@ class Expected:
                     return  # its bound allows for ties
                 slack = self._bound(index, precision).values
             others = (self._output(index, reruns.perturbed_in_turn, number) for number in count())
+            reordered = (self._output(index, reruns.with_ties_in_order, last_first) for last_first in (False, True))
             ties = self._ties.setdefault(index, Ties(want, slack, self._inputs))
-            ties.learn(widened(got.to(want.device)), reruns.sorted_keys, others)
+            ties.learn(widened(got.to(want.device)), reruns.sorted_keys, reordered, others)
             if self._compare(index, got):
                 return
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kexp.bench.kernel.bounds import Bound, Errors
+from kexp.bench.kernel.bounds import STANDARD_ERRORS, Bound, Errors
 from kexp.bench.kernel.tensors import is_inexact, widened
 from kexp.bench.kernel.updates import Update
 
@@ -40,6 +40,8 @@ def describe(errors: Errors, allowed: Errors, bound: Bound, got: Tensor) -> str 
         return f"the result is off throughout: its errors are {errors.overall:.1f} times what rounding explains"
     if dropped := bound.dropped_count(got):
         return f"{dropped:,} of {got.numel():,} elements are zero, though {bound.precision.grid} can hold their values"
+    if part := bound.truncated_part(got):
+        return f"it is rounded towards zero in {part}, where ties would go both ways"
     return None
 
 
@@ -59,6 +61,8 @@ def describe_update(update: Update, limits: Sequence[float], got: Tensor, want: 
     if errors.bias > bias:
         how = "reversed" if errors.bias_slope < -1 else _too_large_or_small(errors.bias_slope)
         return f"the update is {how} on average"
+    if lost := update.lost_count(got):
+        return f"the update is missing or reversed in {lost:,} of {got.numel():,} elements"
     if errors.drift > drift:
         return f"the update is off by {errors.drift_slope:.2g} times the old value, as with a wrong weight decay"
     return None
@@ -88,8 +92,12 @@ def _have_like_errors(bound: Bound, got: Tensor, other: Tensor) -> bool:
         ours.norm(order) <= MAX_ERROR_RATIO * theirs.norm(order) for order in (2, math.inf)
     ):
         return False
-    # Truncation makes a result too small throughout, but so does a wrong scale. Only the rest is evidence.
-    ours, theirs = (one - sizes * (one @ sizes) / (sizes @ sizes) for one in (ours, theirs))
+    # Truncation makes a result too small throughout, but so may a wrong scale. Only the rest is evidence.
+    our_slope, their_slope = ((one @ sizes) / (sizes @ sizes) for one in (ours, theirs))
+    ours, theirs = ours - sizes * our_slope, theirs - sizes * their_slope
+    by_chance = STANDARD_ERRORS * (ours * sizes).norm() / (sizes @ sizes)
+    if (our_slope - their_slope).abs() > (MAX_ERROR_RATIO - 1) * their_slope.abs() + by_chance:
+        return False
     return bool(ours @ theirs > MIN_CORRELATION * ours.norm() * theirs.norm())
 
 

@@ -1,7 +1,7 @@
 """Runs a case's reference, and gives the verdict on each call, by kexp's comparison or the user's own."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from typing import Any
 
@@ -14,7 +14,7 @@ from kexp.bench.kernel.guards import Margins
 from kexp.bench.kernel.inputs import InputSample, have_changed
 from kexp.bench.kernel.source import KernelFile
 from kexp.bench.kernel.tensors import Output, address, copy_of, fills_storage, lazy_subclass, tensors_in, widened
-from kexp.bench.kernel.ties import Sorted
+from kexp.bench.kernel.ties import Sorted, TiesInOrder
 from kexp.core.errors import InputError
 from kexp.core.experiment import Method
 
@@ -204,17 +204,18 @@ class Reruns:
         return self._reference(self._inputs.arguments)
 
     def sorted_keys(self) -> Sorted:
-        seen = Sorted()
-
-        def call() -> object:
-            with seen:
-                return self._referee.call("reference", self._inputs.arguments)
-
-        self._outputs(call)
+        self._reference(self._inputs.arguments, seen := Sorted())
         return seen
 
-    def _reference(self, arguments: Sequence[Any]) -> list[Output]:
-        return self._outputs(lambda: self._referee.call("reference", arguments))
+    def with_ties_in_order(self, last_first: bool) -> list[Output]:
+        return self._reference(self._inputs.arguments, TiesInOrder(last_first))
+
+    def _reference(self, arguments: Sequence[Any], mode: AbstractContextManager[object] | None = None) -> list[Output]:
+        def call() -> object:
+            with mode or nullcontext():
+                return self._referee.call("reference", arguments)
+
+        return self._outputs(call)
 
     def _outputs(self, call: Callable[[], object]) -> list[Output]:
         """Returns copies of the call's outputs, or none if it fails or has another form, as a baseline may."""

@@ -20,6 +20,9 @@ MAX_FLOAT_SHARE = 0.05  # of a floating-point output; more than this that jump i
 PATIENCE = 32  # perturbations within which half of the open differences must be explained
 MAX_PERTURBATIONS = 4 * PATIENCE
 SORTS = ("sort", "argsort", "topk", "argmax", "argmin", "max", "min")
+SORT_PARAMETERS = dict.fromkeys(("sort", "argsort"), ("keys", "dim", "descending")) | {
+    "topk": ("keys", "k", "dim", "largest")
+}
 # A few roundings of bf16 move an 8-bit integer by up to MAX_STEPS, so every large one has evidence of a tie.
 MIN_LARGEST, MAX_STEPS = 64, 4
 MAX_SLOPE = 0.8 * torch.finfo(torch.bfloat16).eps  # a scale and its reciprocal, both rounded, are off by less
@@ -46,6 +49,30 @@ class Sorted(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class TiesInOrder(TorchFunctionMode):
+    """While it is active, each sort or top-k that is not stable puts the first of equal keys ahead, or the last."""
+
+    def __init__(self, last_first: bool) -> None:
+        super().__init__()
+        self._last_first = last_first
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        if name not in SORT_PARAMETERS or kwargs.get("stable") or not args:
+            return result
+        given = dict(zip(SORT_PARAMETERS[name], args, strict=False)) | dict(kwargs)
+        keys, dim = given["keys"], given.get("dim", -1)
+        descending = given.get("descending", name == "topk" and given.get("largest", True))
+        order = (keys.flip(dim) if self._last_first else keys).argsort(dim=dim, descending=descending, stable=True)
+        order = (keys.shape[dim] - 1 - order if self._last_first else order).narrow(
+            dim, 0, given.get("k", keys.shape[dim])
+        )
+        return order if name == "argsort" else type(result)((keys.gather(dim, order), order))
+
+
 class Ties:
     """The other right values that one output's elements are known to have. Floats count as equal within `slack`."""
 
@@ -61,14 +88,24 @@ class Ties:
             return got
         return got.where(self._differs(got, self._other) | (self._other == self._want), self._want.to(got.dtype))
 
-    def learn(self, got: Tensor, sorted_keys: Callable[[], Sorted], perturbed: Iterable[Tensor | None]) -> None:
-        """Look for the ties that would explain this result. Each item of `perturbed` costs a call of the reference."""
+    def learn(
+        self,
+        got: Tensor,
+        sorted_keys: Callable[[], Sorted],
+        reordered: Iterable[Tensor | None],
+        perturbed: Iterable[Tensor | None],
+    ) -> None:
+        """Looks for the ties that would explain this result. Each of the other results costs a reference call."""
         unexplained = self._differs(got, self._want) & self._differs(got, self._other)
         if not unexplained.any() or got.isnan().any() or self._is_biased(got):
             return
         if self._slack is None and (dim := self._dim_of_ties(got, sorted_keys)) is not None:
             self._other = got.where(unexplained, self._other)
             self._distinct_along = dim if dim < got.ndim else None
+        elif any(
+            other is not None and not self._differs(got, widened(other).to(got.device)).any() for other in reordered
+        ):
+            self._other = got.where(unexplained, self._other)
         elif self._slack is None or int(unexplained.sum()) <= max(1, MAX_FLOAT_SHARE * got.numel()):
             self._learn_by_perturbing(got, unexplained, perturbed)
 

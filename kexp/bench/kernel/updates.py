@@ -23,6 +23,8 @@ LARGER, MAX_GROWTH = 4.0, 2  # on an input this much larger, an update's share o
 SMALLER, MIN_KEPT = 0.7, 0.25  # on an input this much smaller, which rounds otherwise, this much of it remains
 MIN_CHANGED = 16  # fewer elements may all have been rounded the other way
 MAX_CHANCE = 1e-6  # that a right kernel's roundings look like a part that it skipped
+SEVERAL_STEPS = 1.5  # roundings, which are two steps of the type or more
+MAX_LOST = 0.02  # of such changes: where large terms cancel, a right kernel's noise may undo a few
 SAMPLE = 2**14
 
 
@@ -105,6 +107,7 @@ class Update:
         self._is_clear = change.abs() > ROUNDINGS * rounding
         self._is_changed = (rounded_change != 0) & (change.abs() > (atol or 0.0))
         self._is_one_step = self._is_changed & (rounded_change.abs() <= rounding)
+        self._is_several_steps = rounded_change.abs() > SEVERAL_STEPS * rounding
         self._changed_count = int(self._is_changed.sum())
         self._biases: list[Trend] = []
         self._drift: Trend | None = None
@@ -149,6 +152,19 @@ class Update:
     def is_skipped(self, got: Tensor) -> bool:
         """Whether nothing at all has changed, which shows even where each change is as small as one rounding."""
         return self._changed_count >= MIN_CHANGED and torch.equal(got, self._before.to(got.dtype))
+
+    def lost_count(self, got: Tensor) -> int:
+        """How many changes of several steps are missing or reversed, if that is more than chance.
+
+        No rounding loses two steps, and noise would double as many changes as it undoes.
+        """
+        if self._is_large:
+            return 0
+        progress = (_finite(got) - _finite(self._before)) / (_finite(self._want) - _finite(self._before))
+        flags = (self._is_several_steps & one for one in (True, progress <= 0, progress >= 2))
+        count, lost, doubled = torch.stack([one.sum() for one in flags]).tolist()
+        by_chance = 2 * doubled + STANDARD_ERRORS * math.sqrt(doubled + 1)
+        return int(lost) if lost > max(MIN_CHANGED, MAX_LOST * count, by_chance) else 0
 
     def skipped_part(self, got: Tensor) -> range | None:
         """The flat positions of a stretch that kept its old values, if rounding loses too few changes to explain it."""
