@@ -32,12 +32,13 @@ SECRET_NAME = re.compile(
     r"|(^-+|api|access|secret|private|license|auth|admin|master)[_-]?keys?)([_-]?\d+)?$",
     re.I,
 )
+SUSPECT_NAME = re.compile(r"(?i:key)$|(^|_)(TOKEN|SECRET|PASSWORD|HEADERS)(_|$)")  # its value counts if it is opaque
 MODEL_TOKEN = re.compile(
     r"(^|[_.-])(per|eos|bos|pad|unk|mask|stop|start|end|first|next|last|max|image)[_-]?token$", re.I
 )
 NOT_A_SECRET = re.compile(r"\d{0,3}|true|false|none|null|\{\w+\}|.*\$\{.*|\$[A-Z_]\w*|\*\*\*", re.I | re.S)
 # A word with a slash must look like base64, so that a path and a model's id stay readable.
-OPAQUE = re.compile(r"(?![\d.]+$)[\w.+=~!@#%^&*-]{12,}|(?=.*[+=]|(?:[^A-Z]*[A-Z]){6})[A-Za-z\d+/]{22,}={0,2}")
+OPAQUE = re.compile(r"(?![\d.]+$)[^\s/]{12,}|(?=.*[+=]|(?:[^A-Z]*[A-Z]){6})[A-Za-z\d+/]{22,}={0,2}")
 # `--name value`, `name=value` or `name: value` inside a longer text, such as JSON, a shell's line or an override.
 NAMED_VALUE = re.compile(
     r"""(?<![\w-])(?P<name>(?P<flag>-)?[\w-]*(?:token|secret|pass\w*|pwd?|credentials?|auth\w*|cookie|sig|pat|keys?)
@@ -51,10 +52,9 @@ KNOWN_FORM = re.compile(
     r"|(?<=Bearer )[\w.+/=~-]{8,}"
 )
 KEYS_FLAG = re.compile(r"--api[_-]key|--[\w-]*keys")  # it takes several, as vLLM's does
-FURTHER_KEY = re.compile(
-    rf"""(?P<name>{KEYS_FLAG.pattern})(?:["',=\s]+{REFERENCE.pattern})+["',\s]+"""
-    r"""(?P<value>(?=\w*[A-Za-z])\w[\w.+/~-]{11,}=*)(?![^"',\s\]])"""
-)
+KEYS_SO_FAR = rf"""(?P<name>{KEYS_FLAG.pattern})(?:["',=\s]+{REFERENCE.pattern})+["',\s]+"""
+FURTHER_KEY = re.compile(KEYS_SO_FAR + r"""(?P<value>(?=\w*[A-Za-z])\w[\w.+/~-]{11,}=*)(?![^"',\s\]])""")
+FURTHER_WORD = re.compile(KEYS_SO_FAR + r"""(?P<value>\w[^\s"',;&|<>\]]*+)(?![<>])""")
 URL_PASSWORD = re.compile(r"://[^\s/:@$]*:(?P<value>[^\s/]+)@")
 URL_TOKEN = re.compile(r"://(?P<value>[^\s/:@$]{12,})(?=(?::[^\s/]*)?@)")
 
@@ -68,7 +68,7 @@ def is_secret(name: str, value: str) -> bool:
     """Returns whether this value of a flag, a variable or a key is a secret."""
     if NOT_A_SECRET.fullmatch(value) or MODEL_TOKEN.search(name) or ("/" in value and os.path.exists(value)):  # noqa: PTH110
         return False
-    return bool(SECRET_NAME.search(name) or (name.lower().endswith("key") and OPAQUE.fullmatch(value)))
+    return bool(SECRET_NAME.search(name) or (SUSPECT_NAME.search(name) and OPAQUE.fullmatch(value)))
 
 
 def may_hold_secret(filename: str, content: bytes) -> bool:
@@ -253,19 +253,20 @@ def _replace(value: Any, substitute: Substitute, name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {key: _replace(item, substitute, str(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_replace(item, substitute, name) for item in _replace_after_flags(value, substitute)]
+        return [_replace(item, substitute, name) for item in _replace_after_flags(value, substitute, name)]
     if isinstance(value, str | int) and is_secret(name, str(value)):
         return substitute(name, str(value))
     return _replace_in_text(value, substitute) if isinstance(value, str) else value
 
 
-def _replace_after_flags(words: Iterable[Any], substitute: Substitute) -> list[Any]:
-    replaced, flag, is_first = [], "", False
+def _replace_after_flags(words: Iterable[Any], substitute: Substitute, name: str = "") -> list[Any]:
+    replaced, flag, is_first, has_no_positionals = [], "", False, name == "args"
     for word in words:
         text = str(word) if isinstance(word, str | int) else ""
-        # After a flag that takes only one value, a second word is another argument.
+        # vLLM takes every word up to the next flag. For another program, a second word may be another argument.
         may_be_key = (flag.endswith("s") or OPAQUE.fullmatch(text)) and "=" not in text.rstrip("=")
-        is_value = is_first or (KEYS_FLAG.fullmatch(flag) and may_be_key)
+        is_value = is_first or (KEYS_FLAG.fullmatch(flag) and (has_no_positionals or may_be_key))
+        has_no_positionals |= "vllm" in text
         if text.startswith("--") or re.fullmatch(r"-[A-Za-z][A-Za-z-]{0,10}", text):
             flag, is_first = text, "=" not in text
         else:
@@ -284,7 +285,8 @@ def _replace_in_text(text: str, substitute: Substitute) -> str:
 
     for pattern in (URL_PASSWORD, URL_TOKEN, NAMED_VALUE):
         text = pattern.sub(named, text)
-    while (further := FURTHER_KEY.sub(named, text)) != text:
+    further_key = FURTHER_WORD if "vllm" in text or text.startswith("[") else FURTHER_KEY
+    while (further := further_key.sub(named, text)) != text:
         text = further
     return KNOWN_FORM.sub(lambda found: substitute("token", found[0]), text)
 

@@ -103,6 +103,10 @@ def test_a_setting_from_the_environment_is_still_part_of_the_identity():
         'engine.args=["--hf-token", "SECRET, with spaces"]',
         "engine.args=['--api-key=SECRET']",
         "engine.args=[--api-key,first-SECRET-key,second-SECRET-key]",
+        "engine.args=[--api-key,SECRET1,SECRET2,team/SECRET$3]",
+        "engine.command=[sh,-c,'vllm serve m --api-key SECRET1 SECRET2 2>&1']",
+        "engine.env.MY_HF_TOKEN_READ=long-SECRET-value",
+        "engine.env.OTEL_EXPORTER_OTLP_HEADERS=x-team=SECRET",
         "+engine.env.HF_TOKEN=SECRET",
         "engine.env={AWS_ACCESS_KEY: /SECRET+x=, LEVEL: 1}",
         "engine.env.WANDB_KEY=0123456789SECRET",
@@ -281,3 +285,16 @@ def test_a_launchers_files_have_no_secret(cli, environment, monkeypatch):
     )
     (script,) = (path.read_text() for path in Path().rglob("*.sh") if "#SBATCH" in path.read_text())
     assert "export A_TOKEN=$KEXP_A_TOKEN\nexport B=$TEST_INHERITED_TOKEN\n" in script and leaks() == []
+
+
+def test_every_key_of_a_vllm_command_is_concealed_and_the_next_argument_of_another_program_is_not():
+    keys = ["--api-key", "SECRET1", "SECRET2", "team/SECRET", "pa$$=SECRET"]
+    concealed = secrets.conceal_command(["vllm", "serve", "m", *keys, "--dtype", "half"])
+    assert "SECRET" not in str(concealed) and secrets.reveal(concealed)[3:] == [*keys, "--dtype", "half"]
+    assert secrets.conceal_command(["./serve", "--api-key", "SECRET", "small"])[-1] == "small"
+
+
+@pytest.mark.parametrize("value", ["svc:SECRETpassword", "x9$Lq2?vB7(SECRET"])
+def test_a_long_word_from_the_environment_is_concealed_whatever_its_punctuation(value):
+    os.environ["LOGIN"] = value
+    assert "SECRET" not in str(secrets.conceal_resolved({"engine": {"env": {"ANY": value}}}, ["LOGIN"]))
