@@ -20,6 +20,7 @@ import torch
 
 from kexp.core import secrets
 from kexp.core.errors import InputError
+from kexp.core.reads import is_installed
 
 DEFINITIONS = ast.Assign | ast.AnnAssign | ast.FunctionDef | ast.ClassDef | ast.ImportFrom
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -84,7 +85,7 @@ def _is_programs(frame: FrameType, trusted: Collection[str]) -> bool:
     name, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
     if isinstance(sys.modules.get(name), Script):
         return True
-    return name.partition(".")[0] not in trusted and file.endswith(".py") and "-packages/" not in file
+    return name.partition(".")[0] not in trusted and file.endswith(".py") and not is_installed(Path(file))
 
 
 class _Statement(NamedTuple):

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import sysconfig
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -25,9 +26,14 @@ MAX_HASHED_BYTES = 256 * 2**20  # a larger file is known by its size and its tim
 CLOCK_TICK_S = 0.01  # a file's time comes from a coarser clock
 FOLDER_MARKS = (layout.MANIFEST, layout.BATCH, layout.LOG)  # a folder with one of these is kexp's own
 OUTPUT_NAMES = ("mlflow.", "mlartifacts", "__pycache__")
+PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 SCRIPT_WORD = re.compile(r"[\w./+-]+")
 
 State = str | tuple[str, ...]  # a file's hash, or a glob's matches
+
+
+def is_installed(path: Path) -> bool:
+    return not PACKAGE_FOLDERS.isdisjoint(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def fingerprint(path: Path) -> str:

@@ -171,3 +171,36 @@ def test_a_server_starts_anew_once_its_tables_or_its_script_have_changed(cli):
     write_json("tuned/table.json", block=32)
     Path("server.py").write_text(Path("server.py").read_text() + "# edited\n")
     assert f"since it had another server.py, {Path('tuned').absolute()}" in cli(*words).stderr
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "FACTOR = last_number(FILE.read_text()) if FILE.exists() else 2",
+        "import os; FACTOR = last_number(FILE.read_text()) if os.path.isfile(FILE) else 2",
+        "try: FACTOR = last_number(open(FILE).read())\nexcept FileNotFoundError: FACTOR = 2",
+    ],
+)
+def test_an_optional_file_that_appears_starts_a_new_run(run, lookup):
+    kernel = f"FILE = HERE / 'local[1].txt'\n{lookup}", "FACTOR"
+    run(*kernel)
+    assert "Resuming" in run(*kernel)
+    write("local[1].txt", "3")
+    assert "has moved" in run(*kernel) and {trial["status"] for trial in trials("run")} == {"wrong"}
+
+
+def test_a_cache_that_the_kernel_makes_if_it_is_missing_starts_no_new_run(run):
+    kernel = "if not (HERE / 'made.txt').exists(): (HERE / 'made.txt').write_text('2')", "2"
+    run(*kernel)
+    assert "Resuming" in run(*kernel)
+
+
+@pytest.mark.parametrize(("read", "name"), [("ml-packages/f", "ml-packages/f"), ("link/../f", "disk/f")])
+def test_an_unusual_path_hides_no_edit(run, read, name):
+    write(name, "2")
+    write("disk/data/any", "")
+    Path("src/link").symlink_to("disk/data")
+    kernel = "", f"last_number((HERE / '{read}').read_text())"
+    run(*kernel)
+    write(name, "3")
+    assert "has moved" in run(*kernel)

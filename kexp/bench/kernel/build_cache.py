@@ -21,11 +21,12 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from kexp.bench.kernel.read_tracker import CACHE_FOLDER, TRACKER, WRITING, is_installed
+from kexp.bench.kernel.read_tracker import CACHE_FOLDER, TRACKER, WRITING
 from kexp.core import reads, secrets
 from kexp.core.errors import InputError
 from kexp.core.experiment import Kernel
 from kexp.core.files import write_bytes
+from kexp.core.reads import is_installed
 from kexp.core.version import __version__
 
 # With this variable set, GCC appends every header that it reads to a file. It is also nvcc's preprocessor.

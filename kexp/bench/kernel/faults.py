@@ -13,11 +13,11 @@ import triton
 
 from kexp.backends import backends
 from kexp.backends.protocol import Diagnosis
-from kexp.bench.kernel.read_tracker import is_installed
 from kexp.core import secrets
 from kexp.core.errors import RESUME, InputError, KexpError
 from kexp.core.plugins import is_plumbing, own_traceback
 from kexp.core.point import Config
+from kexp.core.reads import is_installed
 from kexp.core.trial import Status, TimeLimit
 
 MAX_REASON = 240

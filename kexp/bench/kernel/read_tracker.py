@@ -1,14 +1,14 @@
 """Notes which of the user's files a kernel reads, through Python's audit events.
 
 It sees a file that is opened, loaded as a library or named to a program such as nvcc, the headers that such a file
-includes, and a folder that is listed. There is one tracker for each process, since an audit hook cannot be removed.
+includes, a folder that is listed, and a file that is looked for in vain. There is one tracker for each process, since
+an audit hook cannot be removed.
 """
 
 import glob
 import os
 import re
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -24,10 +24,21 @@ from kexp.core import reads, secrets
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.plugins import PACKAGE
 from kexp.core.processes import write_output_to
+from kexp.core.reads import is_installed
 
-LISTING_EVENTS = ("os.listdir", "os.scandir", "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
+EXISTS = "kexp.exists"
+LISTING_EVENTS = ("os.listdir", "os.scandir", "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob", EXISTS)
 EVENTS = frozenset({"open", "import", "ctypes.dlopen", "subprocess.Popen", "os.system", "os.rename", *LISTING_EVENTS})
-LISTING_FUNCTIONS = ("glob", "iglob", "rglob", "iterdir", "walk", "_walk", "_scandir")  # they list for their caller
+LISTING_FUNCTIONS = (
+    "glob",
+    "iglob",
+    "rglob",
+    "iterdir",
+    "walk",
+    "_walk",
+    "_scandir",
+    "audited",
+)  # they list for their caller
 WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND  # a file opened "r+", as by np.memmap, is an input
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/bin", "/lib", "/lib64", "/run", "/opt/rocm", sys.prefix)
 CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
@@ -36,10 +47,6 @@ CACHE_FOLDER = re.compile(r"\.(cache|triton|nv|git|venv|.*_cache)|torchinductor_
 INCLUDE = re.compile(
     rb"""(?:#\s*include\s*["<]|["'](?=[\w./+-]+\.(?:h5|hdf5|parquet|arrow|feather|onnx)["']))([\w./+-]+)[">']"""
 )
-
-
-def is_installed(path: Path) -> bool:
-    return "-packages/" in str(path) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 class ReadTracker:
@@ -104,7 +111,12 @@ class ReadTracker:
         match event, arguments:
             case "open", (name, _, flags) if (name, flags) not in self._seen:
                 self._seen.add((name, flags))  # `run` may open a file in every timed call
-                (self._note_write if flags & WRITING else self._note_read)(_absolute(name))
+                path = _absolute(name)
+                (self._note_write if flags & WRITING else self._note_read)(path)
+                self._note_absence(path)
+            case "kexp.exists", (name,) if (name, EXISTS) not in self._seen:
+                self._seen.add((name, EXISTS))
+                self._note_absence(_absolute(name))
             case "os.rename", (_, name, *_):
                 self._note_write(_absolute(name))
             case "os.listdir" | "os.scandir", (folder,):
@@ -148,6 +160,11 @@ class ReadTracker:
         if self._is_loaded:
             self._record([path])
         self._note_includes(path)
+
+    def _note_absence(self, path: Path) -> None:
+        """Records a missing file as a listing that found nothing, since an optional file may appear later."""
+        if path not in self._hashes and path.parent.name != "__pycache__" and not os.path.lexists(path):
+            self._note_listing(path.parent, glob.escape(path.name))
 
     def _note_includes(self, path: Path) -> None:
         for name in INCLUDE.findall(path.read_bytes()) if path.suffix in secrets.CODE_SUFFIXES else ():
@@ -208,21 +225,23 @@ class ReadTracker:
 
 
 def _audit_native_files() -> None:
-    """Has torch and safetensors raise the event `open`, which they do not from C++ and Rust."""
+    """Has torch and safetensors raise the event `open`, which they do not from C++ and Rust, and adds `EXISTS`."""
     import safetensors.numpy  # only a user's kernel pays for these imports
     import safetensors.torch
     import torch
 
     owner: object
     for owner in (safetensors, safetensors.numpy, safetensors.torch):
-        _audit(owner, "safe_open", os.O_RDONLY)
-        _audit(owner, "serialize_file", os.O_WRONLY)
+        _audit(owner, "safe_open", "open", None, os.O_RDONLY)
+        _audit(owner, "serialize_file", "open", None, os.O_WRONLY)
     for owner, name in ((torch, "from_file"), (torch.UntypedStorage, "from_file"), (torch.jit, "load")):
-        _audit(owner, name, os.O_RDONLY)
-    _audit(torch, "save", os.O_WRONLY)
+        _audit(owner, name, "open", None, os.O_RDONLY)
+    _audit(torch, "save", "open", None, os.O_WRONLY)
+    for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
+        _audit(owner, name, EXISTS)
 
 
-def _audit(owner: object, name: str, flags: int) -> None:
+def _audit(owner: object, name: str, event: str, *details: object) -> None:
     if not hasattr(owner, name):  # a release may import its functions under other names
         return
     original: Callable[..., object] = getattr(owner, name)
@@ -230,14 +249,17 @@ def _audit(owner: object, name: str, flags: int) -> None:
     @wraps(original, updated=())
     def audited(*args: object, **kwargs: object) -> object:
         if paths := [one for one in (*args, *kwargs.values()) if isinstance(one, str | os.PathLike)]:
-            sys.audit("open", paths[0], None, flags)
+            sys.audit(event, paths[0], *details)
         return original(*args, **kwargs)
 
     setattr(owner, name, audited)
 
 
 def _absolute(name: Any) -> Path:
-    return Path(os.path.normpath(Path(os.fsdecode(name)).absolute()))
+    """Keeps links, which may be pointed elsewhere later, unless a `..` follows and so leaves their target."""
+    path = Path(os.fsdecode(name)).absolute()
+    plain = Path(os.path.normpath(path))
+    return plain if plain == path or plain.resolve() == path.resolve() else path.resolve()
 
 
 TRACKER = ReadTracker()

@@ -14,11 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from kexp.backends.triton.kernels import layers_of
-from kexp.bench.kernel.read_tracker import TRACKER, is_installed
+from kexp.bench.kernel.read_tracker import TRACKER
 from kexp.core import secrets
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Kernel
 from kexp.core.plugins import is_file, load_source
+from kexp.core.reads import is_installed
 
 KERNEL_MODULE = "kexp_kernel"  # the name under which a user's file runs
 REQUIRED = ("inputs", "reference", "run")
