@@ -8,6 +8,7 @@ import ast
 import dis
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial, wraps
 from itertools import takewhile
@@ -34,7 +35,7 @@ EFFECTS = {
 }
 """What each of Python's audit events would do."""
 # An import, a compiler's cache and a question about the machine leave nothing that the user could miss.
-HARMLESS = ("importlib", "triton", "torch._inductor", "torch._dynamo", "torch.cuda", "tempfile", "platform", "ctypes")
+HARMLESS = ("importlib", "triton", "torch._inductor", "torch._dynamo", "torch.cuda", "platform", "ctypes")
 READING_ARGV = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args"}
 WORKERS_OWN = ("VISIBLE_DEVICES", "TRITON_INTERPRET")  # the endings of the variables that say where a worker runs
 
@@ -46,7 +47,7 @@ class SideEffectError(InputError):
 def forbid_side_effects() -> None:
     """From now on, code that is neither installed nor loaded already raises instead of acting."""
     loaded = {name.partition(".")[0] for name in sys.modules if not isinstance(sys.modules[name], Script)}
-    sys.addaudithook(partial(_refuse, {*loaded, *sys.stdlib_module_names}))
+    sys.addaudithook(partial(_refuse, loaded, Path(tempfile.gettempdir())))
     torch.save, safetensors.torch.save_file = _audited(torch.save), _audited(safetensors.torch.save_file)
 
 
@@ -62,15 +63,18 @@ def _audited(save: Callable[..., None]) -> Callable[..., None]:
     return audited
 
 
-def _refuse(trusted: Collection[str], event: str, details: tuple[Any, ...]) -> None:
+def _refuse(trusted: Collection[str], temporary: Path, event: str, details: tuple[Any, ...]) -> None:
     if event not in EFFECTS:
         return
     if event == "open" and (not details[2] & WRITING or isinstance(details[0], int) or details[0] == os.devnull):
         return
     if event == "os.mkdir" and Path(os.fsdecode(details[0])).is_dir():
         return
+    # What `tempfile` makes is harmless unless it is told to put that in a folder of the user's.
+    is_temporary = EFFECTS[event] != "write" or temporary in (path := Path(str(details[0])), path.parent)
+    harmless = tuple(f"{name}." for name in (*HARMLESS, *["tempfile"] * is_temporary))
     frame: FrameType | None = sys._getframe(1)
-    while frame and not f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{name}." for name in HARMLESS)):
+    while frame and not f"{frame.f_globals.get('__name__')}.".startswith(harmless):
         if _is_programs(frame, trusted):
             effect = f"{EFFECTS[event]} {details[0]}" if EFFECTS[event] in ("write", "change") else EFFECTS[event]
             raise SideEffectError(

@@ -56,6 +56,20 @@ def test_no_file_of_the_users_is_overwritten():
         assert f"would write {name}. Move the kernel" in done.stderr
 
 
+def test_neither_a_standard_modules_name_nor_tempfile_excuses_an_effect():
+    Path("runs").mkdir()
+    Path("trace.py").write_text(HEAD + "save('log.txt')" + kernel("named_alike"))
+    Path("logged.py").write_text(HEAD + "import tempfile; tempfile.mkdtemp(dir='runs')" + kernel("with_folder"))
+    Path("scratch.py").write_text(HEAD + "import tempfile; tempfile.TemporaryDirectory()" + kernel("with_scratch"))
+    launches = "for one in trace.named_alike, logged.with_folder, scratch.with_scratch: one[(1,)](torch.ones(8))"
+    Path("train.py").write_text(f"import logged, scratch, torch, trace\n{launches}")
+    capture("train.py", LR="0.5")
+
+    kexp("run", "captured", "out=tuned", *ON_CPU, OWN_ONLY, expect=2)
+    assert Path("log.txt").read_text() == "0.5" and len(list(Path("runs").iterdir())) == 1
+    assert statuses("with_scratch") == {8: "ok", 16: "ok"}
+
+
 WITH_INPUTS = """
 import argparse, os, torch, triton, triton.language as tl
 os.environ["SHIFT"] = "5"
