@@ -51,6 +51,8 @@ def _tile_sizes(request: LaunchRequest, knob: str, own: Sequence[int], least: in
     def is_worth_a_trial(size: int) -> bool:
         if size <= own[-1]:
             return size >= min(least, own[0])
+        if request.hook.autotuner:  # a larger tile would serve one size, in place of a config that serves all
+            return False
         counts = request.tile_counts(tiling, knob, size)  # once a tile covers all the work, a larger one only pads
         return not counts or counts != request.tile_counts(tiling, knob, size // 2)
 

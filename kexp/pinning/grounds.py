@@ -3,7 +3,6 @@
 Tuning records the launch on which each entry was checked, and a pin holds the program's launch against that record.
 """
 
-import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -87,9 +86,8 @@ class LaunchRequest:
                 return True
             if knob in record.get("over_grid", ()) and not self._grid_follows(knob):
                 return False
-            is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ())
-            is_in_loops = knob not in record.get("over_grid", ())
-            if is_any_size and (is_in_loops or (self._grid_covers(knob, value) and self._grid_fits(knob, value))):
+            is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ()) and self.divides(knob, value)
+            if is_any_size and (knob not in record.get("over_grid", ()) or self._grid_fits(knob, value)):
                 return True
             return value in record.get("same_launch", {}).get(knob, ()) and self.sizes == record["sizes"]
 
@@ -131,38 +129,46 @@ class LaunchRequest:
         grid = self._grid({knob: value}) if tiling.over_grid else None
         return [*(grid or ()), *self._loop_lengths(tiling, knob, value)]
 
+    def divides(self, knob: str, value: int) -> bool:
+        """Whether the tile divides one of the kernel's own, and so keeps to whatever the launcher promises of those."""
+        return any(type(base.get(knob)) is int and base[knob] % value == 0 for base in self.bases)
+
+    @property
+    def _integers(self) -> dict[str, int]:
+        return {name: given for name, given in self.bases[0].items() if type(given) is int}
+
     def _loop_lengths(self, tiling: "TileUse", knob: str, value: int) -> list[int]:
-        integers = {name: given for name, given in self.bases[0].items() if type(given) is int}
-        return tiling.loop_lengths(integers | {knob: 1}, value)
+        return tiling.loop_lengths(self._integers | {knob: 1}, value)
 
     def _free_values(self, knob: str, knobs: Grid) -> _FreeValues | None:
         if not (tiling := self.tiling(knob, knobs)):
             return None
-        base = self.bases[0]
         values = [v for v in knobs[knob] if type(v) is int and v > 0 and self._derived({knob: v}) == self._derived({})]
-        # With no masks, the launcher may promise whole tiles of its own size, and only a divisor keeps to those.
-        ragged = [value for value in values if tiling.is_masked or base[knob] % value == 0]
-        may_hold_lengths = any("int" in str(dtype_of(value)) for value in base.values())
         sizes = {one[knob] for one in self.bases if type(one.get(knob)) is int}
         unpinned = [self.tile_counts(tiling, knob, size) for size in sizes]
-        any_size = [value for value in ragged if any(self.tile_counts(tiling, knob, value) != one for one in unpinned)]
-        # A check does not see a tile overrun its tensor where the memory beyond happens to hold zeros.
-        whole = [value for value in values if not may_hold_lengths and self._has_whole_tiles(tiling, knob, value)]
-        return _FreeValues([value for value in values if value in ragged + whole], any_size, tiling.over_grid)
+        divisors = [value for value in values if self.divides(knob, value)]
+        any_size = [
+            value for value in divisors if any(self.tile_counts(tiling, knob, value) != one for one in unpinned)
+        ]
+        same_launch = [value for value in values if value in divisors or self._has_whole_tiles(tiling, knob, value)]
+        return _FreeValues(same_launch, any_size, tiling.over_grid)
 
     def _has_whole_tiles(self, tiling: "TileUse", knob: str, value: int) -> bool:
-        """Whether tiles of this size cover exactly what the launcher's do, in the grid and in every loop."""
-        own, extents = self.bases[0][knob], self._loop_lengths(tiling, knob, 1)
-        if len(extents) < len(tiling.extents) or any(extent % value for extent in extents):
-            return False
-        return self._lanes(knob, value) == self._lanes(knob, own) if tiling.over_grid else bool(extents)
+        """Whether tiles of this size end exactly where the grid and every loop do, as integer arguments say.
 
-    def _grid_covers(self, knob: str, value: int) -> bool:
-        """A grid of `n // BLOCK` leaves out a ragged tile. Its launcher promises only whole tiles of its own size."""
-        if self.bases[0][knob] % value == 0:
-            return True
-        work, probed = self._lanes(knob, 1), (self._lanes(knob, prime) for prime in (2, 3, 7, 509))
-        return all(lanes >= work for lanes in probed if lanes is not None) if work else False
+        A length in a tensor, or one that only the grid's function knows, may differ at a launch that looks alike.
+        """
+        extents = self._loop_lengths(tiling, knob, 1)
+        if len(extents) < len(tiling.extents) or any("int" in str(dtype_of(one)) for one in self.bases[0].values()):
+            return False
+        if tiling.over_grid:
+            pairs = zip(self._grid({knob: 1}) or (), self._grid({knob: value}) or (), strict=False)
+            tiled = {finest for finest, tiles in pairs if finest != tiles}
+            arguments = {self._integers.get(name) for name in self.hook.names if name != knob}
+            if not tiled or not tiled <= arguments:
+                return False
+            extents += tiled
+        return bool(extents) and not any(extent % value for extent in extents)
 
     def _grid_fits(self, knob: str, value: int) -> bool:
         """A smaller tile reaches the limit on a grid's later axes before the author's does."""
@@ -170,10 +176,6 @@ class LaunchRequest:
         if value >= min(base[knob] for base in self.bases) or not (grid and finest) or grid[1:] == finest[1:]:
             return True
         return bool(self.sizes) and max(grid[1:]) <= MOST_PROGRAMS  # reading the sizes ties the decision to them
-
-    def _lanes(self, knob: str, value: int) -> int | None:
-        grid = self._grid({knob: value})
-        return value * math.prod(grid) if grid else None
 
     def _grid_follows(self, knob: str) -> bool:
         """It does not where the launcher has worked out the grid from its own value of the knob."""

@@ -57,8 +57,8 @@ def sums(*configs, **kwargs):
 def test_an_autotuners_tiles_and_options_go_one_step_further():
     configs = [triton.Config({"BM": m, "BK": k}, w, 2) for m, k, w in product((16, 64), (32, 64), (2, 4))]
     assert derive_knobs(*sums(*configs)) == {
-        "BM": [16, 32, 64, 128],  # tl.dot takes no side under 16
-        "BK": [16, 32, 64],  # 64 covers all of K
+        "BM": [16, 32, 64],  # tl.dot takes no side under 16
+        "BK": [16, 32, 64],
         "num_warps": [1, 2, 4, 8],
         "num_stages": [1, 2, 3],
     }
@@ -161,8 +161,8 @@ def test_gaps_are_searched_only_on_request_and_the_pruner_always_binds(cli):
 
     Path("program.py").write_text(PROGRAM)
     capture("program.py")
-    own, everything, gaps = {(16, 2), (32, 2), (32, 4)}, set(product((8, 16, 32, 64), (1, 2, 4))), {(8, 4), (16, 4)}
-    assert "derived BLOCK: 8, 16, 32, 64" in cli("run", "captured", *ON_CPU, "dry_run=true").stdout
+    own, everything, gaps = {(16, 2), (32, 2), (32, 4)}, set(product((8, 16, 32), (1, 2, 4))), {(8, 4), (16, 4)}
+    assert "derived BLOCK: 8, 16, 32\n" in cli("run", "captured", *ON_CPU, "dry_run=true").stdout
     configs, said = tried()
     assert configs == everything - gaps and "author's configs" not in said and "not tried" not in said
     configs, said = tried("derived_space.gaps=true")

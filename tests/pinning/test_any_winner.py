@@ -45,12 +45,12 @@ def test_no_winner_changes_a_result_or_its_neighbours(cli, monkeypatch, seed):
     )
     cli("run", "captured", "out=users", *ON_CPU, *USERS_SPACE, "timing.rounds=2")
     hits = force_every_winner("users", (16, 64, 256), sizes, monkeypatch)
-    assert {("length_in_loop", 256), ("masked", 256), ("plain_slots", 256)} <= hits
+    assert {("length_in_loop", 16), ("masked", 16), ("plain_slots", 256)} <= hits
 
     # The interpreter ignores num_warps, so one value stands for all.
     cli("run", "captured", "out=derived", *ON_CPU, "derived_space.knobs.num_warps=[2]", "timing.rounds=2")
     hits = force_every_winner("derived", (), sizes, monkeypatch)
-    assert {("length_in_loop", 2 * small), ("masked", small // 2), ("plain_row", None)} <= hits
+    assert {("length_in_loop", small // 2), ("masked", small // 2), ("plain_row", None)} <= hits
     assert {block for name, block in hits if name in ("plain_row", "plain_slots", "length_in_row")} == {None}
 
 

@@ -70,7 +70,7 @@ def test_a_config_that_the_author_has_dropped_does_not_serve(blocks):
     assert kernel.best_config.kwargs == {"BLOCK": 16}
 
 
-@pytest.mark.parametrize("config", [{"num_warps": 8}, {"BLOCK": 64}])
+@pytest.mark.parametrize("config", [{"num_warps": 8}, {"BLOCK": 8}])
 def test_the_same_binary_serves_other_sizes(config):
     assert miss(autotuned(), tuned(autotuned(), config), n=5000) is None
 
@@ -94,8 +94,8 @@ def test_other_constants_or_dtypes_are_not_the_same_binary():
 
 
 def test_a_block_that_changed_nothing_where_it_was_checked_serves_only_there():
-    assert miss(autotuned(), tuned(autotuned(), {"BLOCK": 64}, n=10), n=10) is None
-    assert "nothing shows that BLOCK=64" in miss(autotuned(), tuned(autotuned(), {"BLOCK": 64}, n=10), n=100)
+    assert miss(autotuned(), tuned(autotuned(), {"BLOCK": 8}, n=5), n=5) is None
+    assert "nothing shows that BLOCK=8" in miss(autotuned(), tuned(autotuned(), {"BLOCK": 8}, n=5), n=100)
 
 
 def test_the_authors_pruner_binds_whatever_the_user_says():
@@ -105,8 +105,8 @@ def test_the_authors_pruner_binds_whatever_the_user_says():
 
 
 def test_a_plain_kernels_tile_serves_only_the_same_launch():
-    table = tuned(triton.jit(scale), {"BLOCK": 64})
-    assert miss(triton.jit(scale), table) is None
+    table = tuned(triton.jit(scale), {"BLOCK": 64}, n=128)
+    assert miss(triton.jit(scale), table, n=128) is None
     assert "using what its launcher passes" in miss(triton.jit(scale), table, n=101)
     table.strict = True
     with pytest.raises(NoConfigError, match="nothing shows that BLOCK=64"):
@@ -146,11 +146,11 @@ def with_fallback(table, **config):
 
 
 def test_where_a_winner_may_not_serve_the_kernels_own_best_does():
-    table = with_fallback(tuned(autotuned(), {"BLOCK": 64}), BLOCK=32)
-    for factor, block in ((2, 64), (3, 32)):
+    table = with_fallback(tuned(autotuned(), {"BLOCK": 8}), BLOCK=32)
+    for factor, block in ((2, 8), (3, 32)):
         assert miss(kernel := autotuned(), table, FACTOR=factor) is None
         assert kernel.best_config.kwargs == {"BLOCK": block}
-    assert "have changed since it was tuned" in miss(autotuned((8, 16)), table), "a fallback needs a ground too"
+    assert "have changed since it was tuned" in miss(autotuned((4, 16)), table), "a fallback needs a ground too"
 
 
 def test_a_smaller_tile_gives_way_where_its_grid_would_be_too_large(monkeypatch):
@@ -206,3 +206,53 @@ def test_a_tile_with_no_mask_never_reaches_past_the_launchers(function):
     hook = LaunchHook(kernel := triton.jit(function))
     record = LaunchRequest(hook, hook.call(*arguments(kernel, 96))).record({"BLOCK": [8, 16, 32, 64]})
     assert list(record["same_launch"]["BLOCK"]) == [8, 16, 32]
+
+
+@pytest.mark.parametrize("n", [96, 192, 256, 5000])
+def test_a_larger_tile_serves_no_other_size_however_well_it_is_masked(n):
+    """The launcher may promise multiples of its own tiles: for a split, a second axis, a padding or `tl.assume`."""
+    table = tuned(autotuned(), {"BLOCK": 64}, n=128)
+    assert miss(autotuned(), table, n=128) is None
+    assert "nothing shows that BLOCK=64" in miss(autotuned(), table, n=n)
+
+
+def leave_early(x, n, live, BLOCK: tl.constexpr):
+    if tl.program_id(0) * BLOCK >= live:
+        return
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, 1.0, at < n)
+
+
+def up_to_a_length(x, n, live, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, 1.0, at < tl.load(live))
+
+
+@triton.jit
+def fill(x, count, BLOCK: tl.constexpr):
+    for start in range(0, count, BLOCK):
+        tl.store(x + start + tl.arange(0, BLOCK), 1.0)
+
+
+def in_a_helpers_loop(x, n, live, BLOCK: tl.constexpr):
+    fill(x, live, BLOCK)
+    for start in range(0, n, BLOCK):
+        tl.store(x + start + tl.arange(0, BLOCK), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "n", "live", "grid_size", "blocks"),
+    [
+        (leave_early, 256, 128, 256, [8, 16, 32, 64]),
+        (leave_early, 256, 96, 256, [8, 16, 32]),
+        (leave_early, 250, 128, 250, [8, 16]),  # more padding could change a maximum, on other values
+        (leave_early, 256, 128, 512, [8, 16]),  # only the grid's function knows that size
+        (up_to_a_length, 256, torch.tensor([256]), 256, [8, 16]),
+        (in_a_helpers_loop, 256, 48, 1, [8, 16]),
+    ],
+)
+def test_a_larger_tile_must_end_wherever_the_work_does(function, n, live, grid_size, blocks):
+    hook = LaunchHook(triton.jit(function))
+    named = {"BLOCK": 16, "grid": lambda meta: (triton.cdiv(grid_size, meta["BLOCK"]),), "warmup": False}
+    record = LaunchRequest(hook, hook.call((torch.ones(512), n, live), named)).record({"BLOCK": [8, 16, 32, 64]})
+    assert list(record["same_launch"]["BLOCK"]) == blocks

@@ -279,33 +279,33 @@ def scanning_a_broadcast_vector(x, n, B):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "over_grid", "is_masked", "loops"),
+    ("kernel", "over_grid", "loops"),
     [
-        (over_the_grid, True, True, []),
-        (with_no_mask, True, False, []),
-        (over_a_flat_grid, True, True, [7]),
-        (over_the_middle_of_a_flat_grid, True, True, [7]),
-        (over_a_loop, False, True, [7]),
-        (with_an_advancing_pointer, False, True, [7]),
-        (with_a_block_pointer, True, True, []),
-        (normalising_rows, True, True, []),
-        (checking_the_other_axis, True, False, []),
-        (masked_only_sometimes, True, False, []),
-        (adding_tiles_atomically, True, True, []),
-        (multiplying_along_k, False, True, [7]),
-        (masking_on_one_branch, True, False, []),
-        (rescaling_each_tile, False, True, [7]),
-        (counting_the_padding, False, False, [7]),
-        (centring_the_padding, False, False, [7]),
-        (masking_what_it_has_centred, False, True, [7]),
-        (over_a_split_masked_at_its_end, False, True, []),
-        (over_a_split_masked_at_the_rows_end, False, False, []),
-        (over_the_grid_of_a_split, True, False, []),
+        (over_the_grid, True, []),
+        (with_no_mask, True, []),
+        (over_a_flat_grid, True, [7]),
+        (over_the_middle_of_a_flat_grid, True, [7]),
+        (over_a_loop, False, [7]),
+        (with_an_advancing_pointer, False, [7]),
+        (with_a_block_pointer, True, []),
+        (normalising_rows, True, []),
+        (checking_the_other_axis, True, []),
+        (masked_only_sometimes, True, []),
+        (adding_tiles_atomically, True, []),
+        (multiplying_along_k, False, [7]),
+        (masking_on_one_branch, True, []),
+        (rescaling_each_tile, False, [7]),
+        (counting_the_padding, False, [7]),
+        (centring_the_padding, False, [7]),
+        (masking_what_it_has_centred, False, [7]),
+        (over_a_split_masked_at_its_end, False, []),
+        (over_a_split_masked_at_the_rows_end, False, []),
+        (over_the_grid_of_a_split, True, []),
     ],
 )
-def test_a_knob_that_only_tiles(kernel, over_grid, is_masked, loops):
+def test_a_knob_that_only_tiles(kernel, over_grid, loops):
     use = tiling_of(kernel, "B")
-    assert (use.over_grid, use.is_masked, use.loop_lengths({"n": 100}, 16)) == (over_grid, is_masked, loops)
+    assert (use.over_grid, use.loop_lengths({"n": 100}, 16)) == (over_grid, loops)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 Each value is marked with what it owes to the knob. A knob only tiles if what reaches memory, as an address, a mask or a
 value, depends on it only through `start + tl.arange(0, knob)`, which is the same number however the work is tiled.
-Whatever this does not follow counts against the knob.
+Whatever this does not follow counts against the knob. It does not judge masks: a launcher may promise whole tiles of
+its own size in ways that no source shows, so pinning/grounds.py lets no tile reach further than the kernel's own does.
 """
 
 import ast
@@ -22,7 +23,6 @@ PARTIAL = "a reduction over one tile"
 SUMMED = "a sum over one tile, which only adding makes whole"
 EXTREME = "one tile's largest or least, which only comparing makes whole"
 PADDED = "a tile whose lanes past the end were filled in"
-ALTERED = "a tile whose filling may no longer be neutral"
 GRID, TILE_LOOP, OTHER_LOOP = "grid", "tile loop", "other loop"
 UNKNOWN_AXIS = -1
 LAST_AXIS = -2  # that of a vector, even once it has been broadcast against a matrix
@@ -42,16 +42,13 @@ ACROSS_LANES = ("cumsum", "cumprod", "associative_scan", "sort", "flip", "softma
 REARRANGING = ("permute", "expand_dims", "ravel", "broadcast", "dot_scaled")
 UNFOLLOWED = ("topk", "gather", "cat", "join", "split", "interleave", "inline_asm_elementwise")
 COMPARING = ("maximum", "minimum", "max", "min")
-KEEPING_ZERO = ("to", "cast", "abs", "sqrt", "where", *COMPARING)
 BUILT_IN = ("min", "max", "abs", "int", "float")
 
 
 class TileUse(NamedTuple):
     over_grid: bool
     extents: list[ast.expr]
-    """What the tiles of its loops cover."""
-    is_masked: bool
-    """Whether every access to a tile is masked where its loop or grid ends, so that the last tile may be ragged."""
+    """What the tiles of its loops cover, and where those of the grid return early."""
 
     def loop_lengths(self, integers: Mapping[str, int], tile: int) -> list[int]:
         """Returns the lengths of those loops whose extent is arithmetic on the kernel's integer arguments."""
@@ -86,7 +83,7 @@ def tiling_of(function: Any, knob: str, flags: Mapping[str, bool] | None = None)
             return None
     if not reader.tiles or any(tile[0] == OTHER_LOOP for tile in reader.tiles):
         return None
-    return TileUse(reader.tiles_the_grid, reader.extents, reader.is_masked and reader.masks_its_loops)
+    return TileUse(reader.tiles_the_grid, reader.extents)
 
 
 class _Reader:
@@ -97,14 +94,8 @@ class _Reader:
         """Whatever decides which memory is accessed, or what is stored there."""
         self.tiles: set[Index] = set()
         self.extents: list[ast.expr] = []
-        self.is_masked = True
         self.flags: dict[str, bool] = {}
         self._scope, self._values, self._knob = scope, values, knob
-        self._masks: set[str] = set()
-        """The variables that, on every path, are false past the end of the work."""
-        self._ends: set[str] = set()
-        self._bounds: set[str] = set()
-        """The names in the ends of the tiles' loops, and those in the bounds of their masks."""
         self._tile_loop: Index | None = None
         self._fresh: set[str] = set(values)
         """The variables that owe nothing to an earlier turn of that loop."""
@@ -114,11 +105,6 @@ class _Reader:
     @property
     def tiles_the_grid(self) -> bool:
         return any(tile[0] == GRID for tile in self.tiles)
-
-    @property
-    def masks_its_loops(self) -> bool:
-        """A loop over one split of a row may be masked only at the row's end. Its tiles must then divide the split."""
-        return self._ends <= self._bounds
 
     def read(self, statements: Iterable[ast.stmt]) -> None:
         for statement in statements:
@@ -133,6 +119,7 @@ class _Reader:
                     self._read_loop([ast.If(test, body, [])], None)
                 case ast.If(ast.Compare(left, [ast.GtE() | ast.Gt()], [right]), [ast.Return(None)], []):
                     self.accesses.append(self._marks(left) - {START} | self._marks(right))  # a tile past the end
+                    self.extents += [right] if START in self._marks(left) else []
                 case ast.If(ast.Name(flag), body, otherwise) if flag in self.flags.keys() - self._values.keys():
                     self.read(body if self.flags[flag] else otherwise)
                 case ast.If(test, body, otherwise):
@@ -149,7 +136,7 @@ class _Reader:
                     raise _NotTilingError
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
-        for part, marks, is_mask in self._unpacked(target, value):
+        for part, marks in self._unpacked(target, value):
             for name in _names_in(part):
                 if not self._tile_loop or name not in _names_in(value):
                     self._fresh.add(name)
@@ -158,34 +145,32 @@ class _Reader:
                 elif name not in self._fresh and not self._takes_in_a_tile(name, value):
                     marks |= {self._tile_loop}  # it counts the tiles, as a pointer to each one's scale does
                 self._values[name] = marks
-                self._masks = self._masks | {name} if is_mask else self._masks - {name}
 
     def _takes_in_a_tile(self, name: str, value: ast.expr) -> bool:
         """Whether an accumulator's new value owes anything to the present tile."""
         self._values[name] = NONE
         return PARTIAL in (marks := self._marks(value)) or bool(_axes(marks))
 
-    def _unpacked(self, target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, Marks, bool]]:
-        """Returns each part of an assignment's target, with the marks of its value and whether that is a mask."""
+    def _unpacked(self, target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, Marks]]:
+        """Returns each part of an assignment's target, with the marks of its value."""
         match target, value:
             case ast.Tuple(parts), ast.Tuple(values):
-                return [(part, self._marks(one), self._is_mask(one)) for part, one in zip(parts, values, strict=False)]
+                return [(part, self._marks(one)) for part, one in zip(parts, values, strict=False)]
             case ast.Tuple(parts), ast.Call() as call if (returns := self._helper(call)) is not None:
                 # A lone value may be a tuple itself. A tuple of another length is from a branch that is not compiled.
                 fitting = [one * len(parts) if len(one) == 1 else one for one in returns if len(one) in (1, len(parts))]
-                return [(part, NONE.union(*(one[n] for one in fitting)), False) for n, part in enumerate(parts)]
-        return [(target, self._marks(value), self._is_mask(value))]
+                return [(part, NONE.union(*(one[n] for one in fitting))) for n, part in enumerate(parts)]
+        return [(target, self._marks(value))]
 
     def _read_branches(self, test: ast.expr, body: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
         self.accesses.append(self._marks(test))
-        before = dict(self._values), self._masks
+        before = dict(self._values)
         self.read(body)
-        (values, masks), (self._values, self._masks) = (self._values, self._masks), before
+        values, self._values = self._values, before
         self.read(otherwise)
         for name, marks in values.items():  # a tile that is padded on one branch alone is stored by a branch too
             other = self._values.get(name, NONE)
             self._values[name] = (marks | other) - {PADDED} | (marks & other)
-        self._masks = self._masks & masks
 
     def _enter_loop(self, counter: str, bounds: Sequence[ast.expr], line: int) -> Index | None:
         """Marks a loop's counter. Returns its index if the loop goes over tiles."""
@@ -196,7 +181,6 @@ class _Reader:
                 raise _NotTilingError
             self.tiles.add((TILE_LOOP, line))
             self.extents.append(ast.BinOp(bounds[1], ast.Sub(), bounds[0]))
-            self._ends.update(_names_in(bounds[1]))
             self._values[counter] = frozenset({START})
             return TILE_LOOP, line
         self._values[counter] = frozenset({(TILE_LOOP if COUNT in ends else OTHER_LOOP, line)})
@@ -206,10 +190,10 @@ class _Reader:
 
     def _read_loop(self, body: Sequence[ast.stmt], tile_loop: Index | None) -> None:
         """Reads the body twice, since a pointer that is advanced at its end has a tile's start only the second time."""
-        known, outer, was_masked = len(self.accesses), self._tile_loop, self.is_masked
+        known, outer = len(self.accesses), self._tile_loop
         self._tile_loop, fresh = tile_loop or outer, self._fresh
         for _ in range(2):
-            self.accesses[known:], self.is_masked = [], was_masked
+            del self.accesses[known:]
             self._fresh = set() if tile_loop else fresh
             self.read(body)
         self._tile_loop, self._fresh = outer, fresh | self._fresh
@@ -254,10 +238,6 @@ class _Reader:
             return marks - indices - {KNOB, COUNT} | {START}
         if isinstance(operator, ast.FloorDiv) and KNOB in first and self._is_knob(node.right):
             return self._count(node.left)
-        if isinstance(operator, ast.Mult) and _has_zeros(first, second):
-            marks -= {ALTERED}
-        if isinstance(operator, ast.Add | ast.Sub) and PADDED in marks and not (_axes(first) and _axes(second)):
-            first, marks = first | {ALTERED}, marks | {ALTERED}  # such as a row less its mean
         if isinstance(operator, ast.Add):
             return _sum(first, second)
         if not isinstance(operator, ast.Sub | ast.Mult) and marks & {START, LANES}:
@@ -288,20 +268,16 @@ class _Reader:
             if name in BLOCKED and len(axes) > 1:
                 raise _NotTilingError
             if name in BLOCKED and axes:  # the lanes of a block pointer or a descriptor are in its block shape
-                self._bounds.update(_names_in(next((k.value for k in call.keywords if k.arg == "shape"), given[1])))
                 return _sum(marks, axes | {LANES})
             return marks if name in HINTS else marks | axes
         if name == "dot" and len(given) > 1:
             left, right = (_with_axes(self._marks(one), {0: 0, 1: 1, LAST_AXIS: 1}) for one in given[:2])
-            if _has_zeros(left, right):
-                left, right = left - {ALTERED}, right - {ALTERED}
             return self._reduced(left, 1, True) | self._reduced(right, 0, True) | self._union(given[2:])
         marks = receiver | self._union(given)
         if name in COMPARING[:2] or (name in COMPARING and called is None and isinstance(call.func, ast.Name)):
             marks = marks - {EXTREME} | ({KNOB} if SUMMED in marks else NONE)
-        if name == "where":  # it chooses between a tile and a filling, or between two extremes
-            condition = self._marks(given[0])
-            marks -= condition & {EXTREME} | ({ALTERED} if TILE in condition else NONE)
+        if name == "where":  # it may choose between two extremes
+            marks -= self._marks(given[0]) & {EXTREME}
         if name in BUILT_IN and called is None and isinstance(call.func, ast.Name):
             return marks
         if not _axes(marks):
@@ -321,13 +297,12 @@ class _Reader:
             return _with_axes(marks, SWAPPED)
         if name in ("trans", "argmax", "argmin", *REARRANGING):
             return _with_axes(marks, {})
-        return marks | {ALTERED} if PADDED in marks and name not in KEEPING_ZERO else marks
+        return marks
 
     def _reduced(self, marks: Marks, axis: int | None, keeps_dims: bool, kind: str = SUMMED) -> Marks:
         axes = _axes(marks)
-        if axes and _may_cross(marks, axis):
-            self.is_masked &= ALTERED not in marks  # its result then counts the lanes past the end
-            marks |= {PARTIAL, kind} if self._sees_one_tile else NONE
+        if axes and _may_cross(marks, axis) and self._sees_one_tile:
+            marks |= {PARTIAL, kind}
         if axis is None:
             return marks - axes - {TILE}
         left = {one if keeps_dims or one < axis else one - 1 for one in axes - {axis, LAST_AXIS}}
@@ -344,10 +319,8 @@ class _Reader:
         knob = next((name for name, value in given.items() if self._is_knob(value)), None)
         inner = _Reader(function.__globals__, {name: self._marks(value) for name, value in given.items()}, knob)
         inner.accesses, inner.tiles, inner._tile_loop = self.accesses, self.tiles, self._tile_loop
-        inner._masks = {name for name, value in given.items() if self._is_mask(value)}
         inner.read(tree.body)
-        self.is_masked &= inner.is_masked and inner.masks_its_loops
-        self._bounds.update(*(_names_in(given[name]) for name in inner._bounds & given.keys()))
+        self.extents += [call] if inner.extents else []  # the helper's names say nothing of the kernel's arguments
         return inner._returns
 
     def _access(self, name: str, call: ast.Call, address: Marks, rest: Marks) -> Marks:
@@ -360,31 +333,13 @@ class _Reader:
         masks = [keywords["mask"]] if "mask" in keywords else call.args[place : place + 1]
         checked = {one.value for one in getattr(keywords.get("boundary_check"), "elts", ()) if hasattr(one, "value")}
         is_descriptor = bool(call.args) and isinstance(call.args[0], ast.List)
-        is_masked = any(map(self._is_mask, masks)) or is_descriptor or _axes(address) <= checked
+        is_masked = TILE in self._union(masks) or is_descriptor or _axes(address) <= checked
         if name == "store" and PADDED in rest and not is_masked:
             raise _NotTilingError  # it pads its output to whole tiles, and whatever reads that may rely on their size
-        self.is_masked &= is_masked
         return _axes(address) | ({PADDED} if is_masked and _axes(address) else NONE)
-
-    def _is_mask(self, node: ast.expr) -> bool:
-        match node:
-            case ast.Name(name):
-                return name in self._masks
-            case ast.Subscript(value):
-                return self._is_mask(value)
-            case ast.BinOp(left, ast.BitAnd(), right):
-                return self._is_mask(left) | self._is_mask(right)  # both may have bounds
-            case ast.Compare(index, [ast.Lt() | ast.LtE()], [end]) | ast.Compare(end, [ast.Gt() | ast.GtE()], [index]):
-                # With another index in it, such as a split's, it bounds more than these tiles are meant to cover.
-                marks = self._marks(index) - {mark for mark in self._marks(end) if isinstance(mark, tuple)}
-                if TILE in self._marks(node) and marks & {TILE, LANES} and not any(type(m) is tuple for m in marks):
-                    self._bounds.update(_names_in(end))
-                    return True
-        return False
 
     def _count(self, extent: ast.expr) -> Marks:
         self.extents.append(extent)
-        self._ends.update(set(_names_in(extent)) - {self._knob})
         return frozenset({COUNT})
 
     def _union(self, nodes: Iterable[ast.AST]) -> Marks:
@@ -404,11 +359,6 @@ def _sum(first: Marks, second: Marks) -> Marks:
     if LANES in first and LANES in second:
         return marks | {KNOB}
     return marks - {LANES, START} | {TILE} if {LANES, START} <= marks else marks
-
-
-def _has_zeros(*factors: Marks) -> bool:
-    """Whether a factor still has its filling, which makes the product neutral past the end."""
-    return any(PADDED in marks and ALTERED not in marks and _axes(marks) for marks in factors)
 
 
 def _axes(marks: Marks) -> frozenset[int]:
