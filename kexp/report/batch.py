@@ -43,7 +43,9 @@ def batch_report(batch: BatchResult) -> Report:
         body = _sweep(runs)
     places = dict.fromkeys(Note.alert(f"{run.label}.") if run.label else Note(_device(run)) for run in runs)
     notes = [Note(f"{name}: {note}") for name, note in batch.notes.items()]
-    notes += [Note(f"{run.name}: {what}.", f"{what}.") for run in runs for what in run.manifest.disturbances]
+    for what in dict.fromkeys(what for run in runs for what in run.manifest.disturbances):
+        names = ", ".join(run.name for run in runs if what in run.manifest.disturbances)
+        notes.append(Note.alert(what, f": {names}."))
     return Report(batch.folder.resolve().name, [*places, *body, *notes])
 
 

@@ -183,7 +183,8 @@ def _findings(run: Run) -> Iterator[Note]:
         yield Note(f"Between the keys: {gaps.probed} sizes timed and {added} keys added (+); {where}.")
     statuses = Counter(run.outcome_of(trial).status for trial in run.searched)
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status]) or "none"
-    yield Note(f"{run.configs_tried:,} configs{_took(run)}. Trials: {counts}.")
+    configs = "1 config" if run.configs_tried == 1 else f"{run.configs_tried:,} configs"
+    yield Note(f"{configs}{_took(run)}. Trials: {counts}.")
     yield from _failure_examples(run)
     if manifest.ending and manifest.knobs and run.results:
         yield Note(_why_it_stopped(manifest.ending))
@@ -213,7 +214,7 @@ def _doubts(run: Run) -> Iterator[Note]:
 def _unsolved(run: Run) -> Iterator[Note]:
     if run.held:
         yield Note.alert(
-            f"{len(run.held)} cases keep their incumbent untimed", ": the run ended before it was reached."
+            f"The incumbent stays untimed on {len(run.held)} of the cases", ": the run ended before it was reached."
         )
     for row in run.unsolved[:REASONS_SHOWN]:
         cause = "" if run.standings[row.case].searched else ": no trial reached it, for the constraints or the budget"

@@ -189,8 +189,15 @@ def test_an_optional_file_that_appears_starts_a_new_run(run, lookup):
     assert "has moved" in run(*kernel) and {trial["status"] for trial in trials("run")} == {"wrong"}
 
 
-def test_a_cache_that_the_kernel_makes_if_it_is_missing_starts_no_new_run(run):
-    kernel = "if not (HERE / 'made.txt').exists(): (HERE / 'made.txt').write_text('2')", "2"
+@pytest.mark.parametrize(
+    "making",
+    [
+        "if not (HERE / 'made.txt').exists(): (HERE / 'made.txt').write_text('2')",
+        "import os; os.open(HERE / 'made.lock', os.O_RDWR | os.O_CREAT)",
+    ],
+)
+def test_a_file_that_the_kernel_makes_if_it_is_missing_starts_no_new_run(run, making):
+    kernel = making, "2"
     run(*kernel)
     assert "Resuming" in run(*kernel)
 

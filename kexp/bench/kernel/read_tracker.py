@@ -113,7 +113,8 @@ class ReadTracker:
                 self._seen.add((name, flags))  # `run` may open a file in every timed call
                 path = _absolute(name)
                 (self._note_write if flags & WRITING else self._note_read)(path)
-                self._note_absence(path)
+                if not flags & os.O_CREAT:
+                    self._note_absence(path)
             case "kexp.exists", (name,) if (name, EXISTS) not in self._seen:
                 self._seen.add((name, EXISTS))
                 self._note_absence(_absolute(name))
