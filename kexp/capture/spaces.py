@@ -1,4 +1,4 @@
-"""Derives a space for a kernel that nobody has written one for: launch options, and the neighbours of its tile sizes.
+"""Derives a space for a kernel that nobody has written one for: launch options, and smaller tiles.
 
 The program's process finds the knobs' values, which go into the kernel's YAML. The worker reads them back, with the
 user's edits, and lists the configs of each launch. Only pinning/grounds.py says which of those may serve.
@@ -45,18 +45,10 @@ def derive_knobs(hook: LaunchHook, call: KernelCall) -> dict[str, list[int]]:
 
 
 def _tile_sizes(request: LaunchRequest, knob: str, own: Sequence[int], least: int) -> list[int]:
-    if not own or not (tiling := request.tiling(knob)):
+    """Returns none larger than the kernel's own, since no pin would serve those."""
+    if not own or not request.tiling(knob):
         return []
-
-    def is_worth_a_trial(size: int) -> bool:
-        if size <= own[-1]:
-            return size >= min(least, own[0])
-        if request.hook.autotuner:  # a larger tile would serve one size, in place of a config that serves all
-            return False
-        counts = request.tile_counts(tiling, knob, size)  # once a tile covers all the work, a larger one only pads
-        return not counts or counts != request.tile_counts(tiling, knob, size // 2)
-
-    return list(filter(is_worth_a_trial, _scaled(own)))
+    return [size for size in _scaled(own) if min(least, own[0]) <= size <= own[-1]]
 
 
 def _scaled(own: Sequence[int]) -> list[int]:

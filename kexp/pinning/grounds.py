@@ -6,11 +6,11 @@ Tuning records the launch on which each entry was checked, and a pin holds the p
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kexp.backends.triton.hook import DEFAULT_OPTIONS, INTERPRETER, Choice, KernelCall, LaunchHook
-from kexp.backends.triton.kernels import DTYPES, Arguments, dtype_of, key_value, layers_of, source_hash
+from kexp.backends.triton.kernels import DTYPES, Arguments, key_value, layers_of, source_hash
 from kexp.core.point import Config, Point, freeze, point
 from kexp.core.space import Grid
 from kexp.tables.table import Entry, Table
@@ -66,10 +66,10 @@ class LaunchRequest:
         return "sizes" in vars(self)
 
     def changes(self, choice: Choice) -> Iterator[set[str]]:
-        """Yields, for each base, the knobs other than options in which the choice differs from it."""
+        """Yields, for each base, the knobs in which the choice differs from it, other than mere options."""
         for base in self.bases:
             changed = {knob for knob, value in choice.values.items() if freeze(base.get(knob)) != value}
-            yield {knob for knob in changed if knob not in OPTIONS or knob in self.hook.names}
+            yield {knob for knob in changed if not self._is_mere_option(knob, choice.values[knob], base)}
 
     def is_unchanged(self, choice: Choice) -> bool:
         if self.allowed:
@@ -79,19 +79,21 @@ class LaunchRequest:
     def unproven(self, choice: Choice, record: Record, vouched: Collection[str]) -> set[str]:
         """Returns the knobs that the choice changes, and that neither the record nor the user shows to be free."""
 
-        @cache
-        def is_free(knob: str) -> bool:
+        def is_free(knob: str, base: Arguments) -> bool:
             value, is_varied = choice.values[knob], len({own.get(knob) for own in self.allowed}) > 1
             if knob in vouched:
                 return True
-            if knob in record.get("over_grid", ()) and not self._grid_follows(knob):
+            over_grid = knob in record.get("over_grid", ())
+            if not _divides(value, base.get(knob)) or (over_grid and not self._grid_follows(knob)):
                 return False
-            is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ()) and self.divides(knob, value)
-            if is_any_size and (knob not in record.get("over_grid", ()) or self._grid_fits(knob, value)):
+            is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ())
+            if is_any_size and (not over_grid or self._grid_fits(knob, value)):
                 return True
             return value in record.get("same_launch", {}).get(knob, ()) and self.sizes == record["sizes"]
 
-        return min(({knob for knob in changed if not is_free(knob)} for changed in self.changes(choice)), key=len)
+        # All its tiles are held against one config of the author's, whose knobs may have to stay in proportion.
+        pairs = zip(self.bases, self.changes(choice), strict=True)
+        return min(({knob for knob in changed if not is_free(knob, base)} for base, changed in pairs), key=len)
 
     def constants(self, values: Mapping[str, Any]) -> dict[str, str]:
         """Returns, as text, the arguments that Triton compiles in. One that is None counts among them."""
@@ -122,53 +124,39 @@ class LaunchRequest:
         varied = {*others, *hook.heuristics, *(name for config in self.allowed for name in config)}
         fixed = {name: self.given.get(name) for name in hook.constants if name not in varied}
         tiling = tiling_of(hook.function, knob, {name: value for name, value in fixed.items() if type(value) is bool})
-        return None if tiling and tiling.over_grid and not self._grid_follows(knob) else tiling
-
-    def tile_counts(self, tiling: "TileUse", knob: str, value: int) -> list[int]:
-        """Returns the grid's sizes and the loops' lengths with this tile, as far as the arguments tell."""
-        grid = self._grid({knob: value}) if tiling.over_grid else None
-        return [*(grid or ()), *self._loop_lengths(tiling, knob, value)]
-
-    def divides(self, knob: str, value: int) -> bool:
-        """Whether the tile divides one of the kernel's own, and so keeps to whatever the launcher promises of those."""
-        return any(type(base.get(knob)) is int and base[knob] % value == 0 for base in self.bases)
+        if not tiling or (tiling.over_grid and not self._grid_follows(knob)):
+            return None
+        return None if tiling.gathers and self._works_in_place else tiling
 
     @property
-    def _integers(self) -> dict[str, int]:
-        return {name: given for name, given in self.bases[0].items() if type(given) is int}
+    def _works_in_place(self) -> bool:
+        """Whether it loads from a tensor that it stores to. What it gathers there may have to lie in its own tile."""
+        from kexp.backends.triton.accesses import accesses_of
 
-    def _loop_lengths(self, tiling: "TileUse", knob: str, value: int) -> list[int]:
-        return tiling.loop_lengths(self._integers | {knob: 1}, value)
+        stored, loaded = accesses_of(self.hook.function)
+        return any(hasattr(self.given.get(name), "data_ptr") for name in stored & loaded)
+
+    def _is_mere_option(self, knob: str, value: Any, base: Arguments) -> bool:
+        """One that the kernel takes as an argument is not, nor one from which a heuristic works out a constant."""
+        if knob not in OPTIONS or knob in self.hook.names:
+            return False
+        return not self.hook.heuristics or self._derived({**base, knob: value}) == self._derived(base)
 
     def _free_values(self, knob: str, knobs: Grid) -> _FreeValues | None:
         if not (tiling := self.tiling(knob, knobs)):
             return None
-        values = [v for v in knobs[knob] if type(v) is int and v > 0 and self._derived({knob: v}) == self._derived({})]
         sizes = {one[knob] for one in self.bases if type(one.get(knob)) is int}
-        unpinned = [self.tile_counts(tiling, knob, size) for size in sizes]
-        divisors = [value for value in values if self.divides(knob, value)]
-        any_size = [
-            value for value in divisors if any(self.tile_counts(tiling, knob, value) != one for one in unpinned)
-        ]
-        same_launch = [value for value in values if value in divisors or self._has_whole_tiles(tiling, knob, value)]
-        return _FreeValues(same_launch, any_size, tiling.over_grid)
+        divisors = (value for value in knobs[knob] if any(_divides(value, size) for size in sizes))
+        values = [value for value in divisors if self._derived({knob: value}) == self._derived({})]
+        counts = {value: self._tile_counts(tiling, knob, value) for value in (*sizes, *values)}
+        any_size = [value for value in values if any(counts[value] != counts[size] for size in sizes)]
+        return _FreeValues(values, any_size, tiling.over_grid)
 
-    def _has_whole_tiles(self, tiling: "TileUse", knob: str, value: int) -> bool:
-        """Whether tiles of this size end exactly where the grid and every loop do, as integer arguments say.
-
-        A length in a tensor, or one that only the grid's function knows, may differ at a launch that looks alike.
-        """
-        extents = self._loop_lengths(tiling, knob, 1)
-        if len(extents) < len(tiling.extents) or any("int" in str(dtype_of(one)) for one in self.bases[0].values()):
-            return False
-        if tiling.over_grid:
-            pairs = zip(self._grid({knob: 1}) or (), self._grid({knob: value}) or (), strict=False)
-            tiled = {finest for finest, tiles in pairs if finest != tiles}
-            arguments = {self._integers.get(name) for name in self.hook.names if name != knob}
-            if not tiled or not tiled <= arguments:
-                return False
-            extents += tiled
-        return bool(extents) and not any(extent % value for extent in extents)
+    def _tile_counts(self, tiling: "TileUse", knob: str, value: int) -> list[int]:
+        """Returns the grid's sizes and the loops' lengths with this tile, as far as the arguments tell."""
+        grid = self._grid({knob: value}) if tiling.over_grid else None
+        integers = {name: given for name, given in self.bases[0].items() if type(given) is int}
+        return [*(grid or ()), *tiling.loop_lengths(integers | {knob: 1}, value)]
 
     def _grid_fits(self, knob: str, value: int) -> bool:
         """A smaller tile reaches the limit on a grid's later axes before the author's does."""
@@ -277,6 +265,11 @@ class Grounds:
             first, second = hook.with_heuristics(present), hook.with_heuristics(checked | choice.values)
             return all(first[name] == second[name] for name in hook.heuristics)
         return False
+
+
+def _divides(tile: Any, own: Any) -> bool:
+    """A launcher may promise sizes that are multiples of its own tile, and only a divisor keeps to those."""
+    return type(tile) is type(own) is int and tile > 0 and own % tile == 0
 
 
 def sizes_of(hook: LaunchHook, arguments: Arguments) -> Point:

@@ -68,7 +68,7 @@ def test_a_plain_kernels_block_is_derived_only_if_it_tiles_and_the_grid_follows_
     assert "ROW" not in derive_knobs(*sums(BM=64, BK=32))
     given = {"BLOCK": 256, "num_warps": 16}
     follows = launch_of(double, torch.empty(1), 500, grid=lambda meta: (triton.cdiv(500, meta["BLOCK"]),), **given)
-    assert derive_knobs(*follows) == {"BLOCK": [64, 128, 256, 512], "num_warps": [4, 8, 16, 32]}
+    assert derive_knobs(*follows) == {"BLOCK": [64, 128, 256], "num_warps": [4, 8, 16, 32]}
     assert derive_knobs(*launch_of(double, torch.empty(1), 500, grid=(2,), **given)) == {"num_warps": [4, 8, 16, 32]}
 
 

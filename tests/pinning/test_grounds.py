@@ -105,11 +105,11 @@ def test_the_authors_pruner_binds_whatever_the_user_says():
 
 
 def test_a_plain_kernels_tile_serves_only_the_same_launch():
-    table = tuned(triton.jit(scale), {"BLOCK": 64}, n=128)
-    assert miss(triton.jit(scale), table, n=128) is None
+    table = tuned(triton.jit(scale), {"BLOCK": 8})
+    assert miss(triton.jit(scale), table) is None
     assert "using what its launcher passes" in miss(triton.jit(scale), table, n=101)
     table.strict = True
-    with pytest.raises(NoConfigError, match="nothing shows that BLOCK=64"):
+    with pytest.raises(NoConfigError, match="nothing shows that BLOCK=8"):
         miss(triton.jit(scale), table, n=101)
 
 
@@ -167,15 +167,6 @@ def test_a_smaller_tile_gives_way_where_its_grid_would_be_too_large(monkeypatch)
         assert kernel.run(x, n, **named) == block
 
 
-def test_a_grid_that_rounds_down_gets_no_larger_tile_at_another_size():
-    def grid(meta):
-        return (meta["n"] // meta["BLOCK"],)
-
-    larger, smaller = (tuned(autotuned(), {"BLOCK": block}, n=128) for block in (64, 8))
-    assert "BLOCK=64 is right" in miss(autotuned(), larger, n=96, grid=grid)
-    assert miss(autotuned(), larger, n=128, grid=grid) is miss(autotuned(), smaller, n=96, grid=grid) is None
-
-
 def test_a_smaller_tile_does_not_push_a_later_axis_past_the_grids_limit(monkeypatch):
     def grid(meta):
         return 1, triton.cdiv(meta["n"], meta["BLOCK"])
@@ -189,70 +180,53 @@ def test_a_smaller_tile_does_not_push_a_later_axis_past_the_grids_limit(monkeypa
         assert request.has_read_sizes
 
 
-def scale_whole_tiles(x, n, FACTOR: tl.constexpr, BLOCK: tl.constexpr):
+@pytest.mark.parametrize("kernel", [autotuned, lambda: triton.jit(scale)])
+@pytest.mark.parametrize("n", [96, 128, 5000])
+def test_a_larger_tile_never_serves_however_well_it_is_masked(kernel, n):
+    """The launcher may promise multiples of its own tiles: for a split, a second axis, a padding or a static buffer."""
+    assert "nothing shows that BLOCK=64" in miss(kernel(), tuned(kernel(), {"BLOCK": 64}, n=128), n=n)
+
+
+def unproven(kernel, config, *args, grid=(1,), **named):
+    hook = LaunchHook(kernel)
+    request = LaunchRequest(hook, hook.call(args, {"grid": grid, "warmup": False, **named}))
+    record = request.record({knob: [value] for knob, value in config.items()})
+    return request.unproven(hook.choice(Point(config), request.allowed), record, ())
+
+
+def in_chunks(x, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
+    for start in range(0, CHUNK, BLOCK):
+        tl.store(x + tl.program_id(0) * CHUNK + start + tl.arange(0, BLOCK), 1.0)
+
+
+@pytest.mark.parametrize(("chunk", "block", "is_free"), [(64, 16, True), (256, 32, True), (64, 128, False)])
+def test_a_mix_of_the_authors_values_is_held_against_one_of_their_configs(chunk, block, is_free):
+    configs = [triton.Config({"CHUNK": 64, "BLOCK": 32}), triton.Config({"CHUNK": 256, "BLOCK": 128})]
+    kernel = triton.autotune(configs, [])(triton.jit(in_chunks))
+    assert (not unproven(kernel, {"CHUNK": chunk, "BLOCK": block}, torch.ones(256))) == is_free
+
+
+def test_an_option_is_not_free_where_a_heuristic_makes_a_block_of_it():
+    def kernel(block):
+        derived = triton.heuristics({"BLOCK": block})(triton.jit(scale))
+        return triton.autotune([triton.Config({}, num_warps=warps) for warps in (4, 8)], [])(derived)
+
+    launch = {"num_warps": 2}, torch.ones(16), 16, 2
+    assert unproven(kernel(lambda given: 32 * given["num_warps"]), *launch) == {"num_warps"}
+    assert not unproven(kernel(lambda given: 128), *launch)
+
+
+def gather(x, out, places, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, FACTOR * tl.load(x + at))
+    tl.store(out + at, tl.load(x + tl.load(places + at, at < n), at < n), at < n)
 
 
-def sum_whole_tiles(x, n, FACTOR: tl.constexpr, BLOCK: tl.constexpr):
-    total = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, n, BLOCK):
-        total += tl.load(x + start + tl.arange(0, BLOCK))
-    tl.store(x, tl.sum(total))
-
-
-@pytest.mark.parametrize("function", [scale_whole_tiles, sum_whole_tiles])
-def test_a_tile_with_no_mask_never_reaches_past_the_launchers(function):
-    hook = LaunchHook(kernel := triton.jit(function))
-    record = LaunchRequest(hook, hook.call(*arguments(kernel, 96))).record({"BLOCK": [8, 16, 32, 64]})
-    assert list(record["same_launch"]["BLOCK"]) == [8, 16, 32]
-
-
-@pytest.mark.parametrize("n", [96, 192, 256, 5000])
-def test_a_larger_tile_serves_no_other_size_however_well_it_is_masked(n):
-    """The launcher may promise multiples of its own tiles: for a split, a second axis, a padding or `tl.assume`."""
-    table = tuned(autotuned(), {"BLOCK": 64}, n=128)
-    assert miss(autotuned(), table, n=128) is None
-    assert "nothing shows that BLOCK=64" in miss(autotuned(), table, n=n)
-
-
-def leave_early(x, n, live, BLOCK: tl.constexpr):
-    if tl.program_id(0) * BLOCK >= live:
-        return
+def gather_in_place(x, out, places, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, 1.0, at < n)
+    tl.store(x + at, tl.load(x + tl.load(places + at, at < n), at < n), at < n)
 
 
-def up_to_a_length(x, n, live, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, 1.0, at < tl.load(live))
-
-
-@triton.jit
-def fill(x, count, BLOCK: tl.constexpr):
-    for start in range(0, count, BLOCK):
-        tl.store(x + start + tl.arange(0, BLOCK), 1.0)
-
-
-def in_a_helpers_loop(x, n, live, BLOCK: tl.constexpr):
-    fill(x, live, BLOCK)
-    for start in range(0, n, BLOCK):
-        tl.store(x + start + tl.arange(0, BLOCK), 2.0)
-
-
-@pytest.mark.parametrize(
-    ("function", "n", "live", "grid_size", "blocks"),
-    [
-        (leave_early, 256, 128, 256, [8, 16, 32, 64]),
-        (leave_early, 256, 96, 256, [8, 16, 32]),
-        (leave_early, 250, 128, 250, [8, 16]),  # more padding could change a maximum, on other values
-        (leave_early, 256, 128, 512, [8, 16]),  # only the grid's function knows that size
-        (up_to_a_length, 256, torch.tensor([256]), 256, [8, 16]),
-        (in_a_helpers_loop, 256, 48, 1, [8, 16]),
-    ],
-)
-def test_a_larger_tile_must_end_wherever_the_work_does(function, n, live, grid_size, blocks):
-    hook = LaunchHook(triton.jit(function))
-    named = {"BLOCK": 16, "grid": lambda meta: (triton.cdiv(grid_size, meta["BLOCK"]),), "warmup": False}
-    record = LaunchRequest(hook, hook.call((torch.ones(512), n, live), named)).record({"BLOCK": [8, 16, 32, 64]})
-    assert list(record["same_launch"]["BLOCK"]) == blocks
+@pytest.mark.parametrize(("function", "knobs"), [(gather, set()), (gather_in_place, {"BLOCK"})])
+def test_a_gather_in_place_keeps_its_tile(function, knobs):
+    launch = {"BLOCK": 32}, torch.ones(128), torch.ones(128), torch.arange(128), 128
+    assert unproven(triton.jit(function), *launch, BLOCK=64, grid=lambda meta: (128 // meta["BLOCK"],)) == knobs

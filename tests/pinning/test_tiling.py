@@ -272,6 +272,36 @@ def masking_on_one_branch(x, n, EVEN, B):
         tl.store(x + at, values, at < n)
 
 
+def padding_to_another_end(x, padded, n, end, B):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(padded + at, tl.load(x + at, at < n, other=0.0), at < end)
+
+
+def counting_the_tiles_that_hold_something(x, out, n, B):
+    count = 0
+    for start in range(0, n, B):
+        at = start + tl.arange(0, B)
+        count += tl.sum(tl.load(x + at, at < n, other=0.0)) > 0
+    tl.store(out, count)
+
+
+def with_an_online_softmax(x, out, n, B):
+    most, total = float("-inf"), 0.0
+    for start in range(0, n, B):
+        at = start + tl.arange(0, B)
+        values = tl.load(x + at, at < n, other=float("-inf"))
+        before, most = most, tl.maximum(most, tl.max(values))
+        total = total * tl.exp(before - most) + tl.sum(tl.exp(values - most))
+    tl.store(out, most + tl.log(total))
+
+
+def skipping_tiles_past_the_diagonal(x, n, ROWS, B):
+    if tl.program_id(1) * B > tl.program_id(0) * ROWS:
+        return
+    at = tl.program_id(1) * B + tl.arange(0, B)
+    tl.store(x + tl.program_id(0) * n + at, 1.0, at < n)
+
+
 def scanning_a_broadcast_vector(x, n, B):
     at = tl.program_id(0) * B + tl.arange(0, B)
     rows = x + tl.arange(0, 4)[:, None] * n + at
@@ -298,7 +328,6 @@ def scanning_a_broadcast_vector(x, n, B):
         (counting_the_padding, False, [7]),
         (centring_the_padding, False, [7]),
         (masking_what_it_has_centred, False, [7]),
-        (over_a_split_masked_at_its_end, False, []),
         (over_a_split_masked_at_the_rows_end, False, []),
         (over_the_grid_of_a_split, True, []),
     ],
@@ -328,6 +357,11 @@ def test_a_knob_that_only_tiles(kernel, over_grid, loops):
         decaying_at_each_tile,
         dividing_by_the_grids_size,
         padding_to_whole_tiles,
+        padding_to_another_end,
+        counting_the_tiles_that_hold_something,
+        with_an_online_softmax,
+        skipping_tiles_past_the_diagonal,
+        over_a_split_masked_at_its_end,
         scanning_a_broadcast_vector,
         adding_each_tiles_largest,
         taking_the_largest_of_the_tiles_sums,

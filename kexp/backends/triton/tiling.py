@@ -2,8 +2,8 @@
 
 Each value is marked with what it owes to the knob. A knob only tiles if what reaches memory, as an address, a mask or a
 value, depends on it only through `start + tl.arange(0, knob)`, which is the same number however the work is tiled.
-Whatever this does not follow counts against the knob. It does not judge masks: a launcher may promise whole tiles of
-its own size in ways that no source shows, so pinning/grounds.py lets no tile reach further than the kernel's own does.
+Whatever this does not follow counts against the knob. The reading holds only for tiles that divide the kernel's own: a
+larger one may overrun what the launcher has promised, in ways that no source shows.
 """
 
 import ast
@@ -23,6 +23,7 @@ PARTIAL = "a reduction over one tile"
 SUMMED = "a sum over one tile, which only adding makes whole"
 EXTREME = "one tile's largest or least, which only comparing makes whole"
 PADDED = "a tile whose lanes past the end were filled in"
+LOADED = "a tile's values from memory"
 GRID, TILE_LOOP, OTHER_LOOP = "grid", "tile loop", "other loop"
 UNKNOWN_AXIS = -1
 LAST_AXIS = -2  # that of a vector, even once it has been broadcast against a matrix
@@ -42,13 +43,16 @@ ACROSS_LANES = ("cumsum", "cumprod", "associative_scan", "sort", "flip", "softma
 REARRANGING = ("permute", "expand_dims", "ravel", "broadcast", "dot_scaled")
 UNFOLLOWED = ("topk", "gather", "cat", "join", "split", "interleave", "inline_asm_elementwise")
 COMPARING = ("maximum", "minimum", "max", "min")
+COMBINING = ("to", "cast", "where", "trans", *REDUCTIONS, *COMPARING)  # all that a tile's reduction may pass through
 BUILT_IN = ("min", "max", "abs", "int", "float")
 
 
 class TileUse(NamedTuple):
     over_grid: bool
     extents: list[ast.expr]
-    """What the tiles of its loops cover, and where those of the grid return early."""
+    """What the tiles of its loops cover."""
+    gathers: bool
+    """Whether a tile's addresses depend on a tile that it has loaded."""
 
     def loop_lengths(self, integers: Mapping[str, int], tile: int) -> list[int]:
         """Returns the lengths of those loops whose extent is arithmetic on the kernel's integer arguments."""
@@ -83,7 +87,9 @@ def tiling_of(function: Any, knob: str, flags: Mapping[str, bool] | None = None)
             return None
     if not reader.tiles or any(tile[0] == OTHER_LOOP for tile in reader.tiles):
         return None
-    return TileUse(reader.tiles_the_grid, reader.extents)
+    if len(reader.ends) > 1:  # it may work on up to the further end, which a smaller last tile would not reach
+        return None
+    return TileUse(reader.tiles_the_grid, reader.extents, any(LOADED in marks for marks in reader.addresses))
 
 
 class _Reader:
@@ -92,6 +98,9 @@ class _Reader:
     def __init__(self, scope: Mapping[str, Any], values: dict[str, Marks], knob: str | None) -> None:
         self.accesses: list[Marks] = []
         """Whatever decides which memory is accessed, or what is stored there."""
+        self.addresses: list[Marks] = []
+        self.ends: set[str] = set()
+        """The upper bounds with which its tiles are compared."""
         self.tiles: set[Index] = set()
         self.extents: list[ast.expr] = []
         self.flags: dict[str, bool] = {}
@@ -119,7 +128,8 @@ class _Reader:
                     self._read_loop([ast.If(test, body, [])], None)
                 case ast.If(ast.Compare(left, [ast.GtE() | ast.Gt()], [right]), [ast.Return(None)], []):
                     self.accesses.append(self._marks(left) - {START} | self._marks(right))  # a tile past the end
-                    self.extents += [right] if START in self._marks(left) else []
+                    if START in self._marks(left) and any(isinstance(mark, tuple) for mark in self._marks(right)):
+                        raise _NotTilingError  # one past a diagonal, which may count on both tiles being of one size
                 case ast.If(ast.Name(flag), body, otherwise) if flag in self.flags.keys() - self._values.keys():
                     self.read(body if self.flags[flag] else otherwise)
                 case ast.If(test, body, otherwise):
@@ -221,13 +231,21 @@ class _Reader:
                 self.accesses.append(self._marks(test) & {COUNT})
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
                 return self._marks(left) - {COUNT}  # a helper's optional argument
-            case ast.Compare(left, _, [right]):
-                return _sum(self._marks(left), self._marks(right))
+            case ast.Compare(left, [operator], [right]):
+                return self._compared(*((right, left) if isinstance(operator, ast.Gt | ast.GtE) else (left, right)))
             case ast.Call():
                 return self._call(node)
             case ast.BinOp():
                 return self._arithmetic(node)
         return self._union(ast.iter_child_nodes(node))
+
+    def _compared(self, lower: ast.expr, upper: ast.expr) -> Marks:
+        first, second = self._marks(lower), self._marks(upper)
+        if SUMMED in first | second:
+            raise _NotTilingError  # it counts the tiles that are not empty, say
+        if first & {TILE, LANES} and not _axes(second):
+            self.ends.add(ast.unparse(upper))
+        return _sum(first, second)
 
     def _arithmetic(self, node: ast.BinOp) -> Marks:
         first, second, operator = self._marks(node.left), self._marks(node.right), node.op
@@ -274,6 +292,8 @@ class _Reader:
             left, right = (_with_axes(self._marks(one), {0: 0, 1: 1, LAST_AXIS: 1}) for one in given[:2])
             return self._reduced(left, 1, True) | self._reduced(right, 0, True) | self._union(given[2:])
         marks = receiver | self._union(given)
+        if PARTIAL in marks and name not in COMBINING:
+            raise _NotTilingError  # such as an online softmax, which a first tile of only -inf turns into NaN
         if name in COMPARING[:2] or (name in COMPARING and called is None and isinstance(call.func, ast.Name)):
             marks = marks - {EXTREME} | ({KNOB} if SUMMED in marks else NONE)
         if name == "where":  # it may choose between two extremes
@@ -319,8 +339,9 @@ class _Reader:
         knob = next((name for name, value in given.items() if self._is_knob(value)), None)
         inner = _Reader(function.__globals__, {name: self._marks(value) for name, value in given.items()}, knob)
         inner.accesses, inner.tiles, inner._tile_loop = self.accesses, self.tiles, self._tile_loop
+        inner.addresses = self.addresses
         inner.read(tree.body)
-        self.extents += [call] if inner.extents else []  # the helper's names say nothing of the kernel's arguments
+        self.ends |= {ast.unparse(given[end]) if end in given else end for end in inner.ends}
         return inner._returns
 
     def _access(self, name: str, call: ast.Call, address: Marks, rest: Marks) -> Marks:
@@ -328,6 +349,7 @@ class _Reader:
         if is_added_up and name.removeprefix("atomic_") in COMPARING:
             rest = rest - {EXTREME} | ({KNOB} if SUMMED in rest else NONE)
         self.accesses += [address, rest - {PARTIAL} if is_added_up else rest]
+        self.addresses.append(address)
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         place = 1 if name == "load" else 2
         masks = [keywords["mask"]] if "mask" in keywords else call.args[place : place + 1]
@@ -336,7 +358,8 @@ class _Reader:
         is_masked = TILE in self._union(masks) or is_descriptor or _axes(address) <= checked
         if name == "store" and PADDED in rest and not is_masked:
             raise _NotTilingError  # it pads its output to whole tiles, and whatever reads that may rely on their size
-        return _axes(address) | ({PADDED} if is_masked and _axes(address) else NONE)
+        axes = _axes(address)
+        return axes | {LOADED, *[PADDED] * is_masked} if axes else NONE
 
     def _count(self, extent: ast.expr) -> Marks:
         self.extents.append(extent)
