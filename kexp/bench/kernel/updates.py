@@ -108,6 +108,7 @@ class Update:
         self._is_changed = (rounded_change != 0) & (change.abs() > (atol or 0.0))
         self._is_one_step = self._is_changed & (rounded_change.abs() <= rounding)
         self._is_several_steps = rounded_change.abs() > SEVERAL_STEPS * rounding
+        self._is_mostly_clear = bool(2 * self._is_clear.sum() >= self._is_several_steps.sum())
         self._changed_count = int(self._is_changed.sum())
         self._biases: list[Trend] = []
         self._drift: Trend | None = None
@@ -156,9 +157,10 @@ class Update:
     def lost_count(self, got: Tensor) -> int:
         """How many changes of several steps are missing or reversed, if that is more than chance.
 
-        No rounding loses two steps, and noise would double as many changes as it undoes.
+        No rounding loses two steps, and noise would double as many changes as it undoes. Where most are clear, each
+        element's own bound finds a part that is wrong.
         """
-        if self._is_large:
+        if self._is_mostly_clear:
             return 0
         progress = (_finite(got) - _finite(self._before)) / (_finite(self._want) - _finite(self._before))
         flags = (self._is_several_steps & one for one in (True, progress <= 0, progress >= 2))
