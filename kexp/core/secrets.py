@@ -52,6 +52,7 @@ KNOWN_FORM = re.compile(
     r"|(?<=Bearer )[\w.+/=~-]{8,}"
 )
 KEYS_FLAG = re.compile(r"--api[_-]key|--[\w-]*keys")  # it takes several, as vLLM's does
+SERVER_COMMAND = re.compile(r"(?<!\S)serve(?!\S)|\.api_server\b")
 KEYS_SO_FAR = rf"""(?P<name>{KEYS_FLAG.pattern})(?:["',=\s]+{REFERENCE.pattern})+["',\s]+"""
 FURTHER_KEY = re.compile(KEYS_SO_FAR + r"""(?P<value>(?=\w*[A-Za-z])\w[\w.+/~-]{11,}=*)(?![^"',\s\]])""")
 FURTHER_WORD = re.compile(KEYS_SO_FAR + r"""(?P<value>\w[^\s"',;&|<>\]]*+)(?![<>])""")
@@ -263,10 +264,11 @@ def _replace_after_flags(words: Iterable[Any], substitute: Substitute, name: str
     replaced, flag, is_first, has_no_positionals = [], "", False, name == "args"
     for word in words:
         text = str(word) if isinstance(word, str | int) else ""
-        # vLLM takes every word up to the next flag. For another program, a second word may be another argument.
+        # A command such as `vllm serve MODEL` takes every word up to the next flag. In another, a second word may be
+        # another argument.
         may_be_key = (flag.endswith("s") or OPAQUE.fullmatch(text)) and "=" not in text.rstrip("=")
         is_value = is_first or (KEYS_FLAG.fullmatch(flag) and (has_no_positionals or may_be_key))
-        has_no_positionals |= "vllm" in text
+        has_no_positionals |= bool(SERVER_COMMAND.search(text))
         if text.startswith("--") or re.fullmatch(r"-[A-Za-z][A-Za-z-]{0,10}", text):
             flag, is_first = text, "=" not in text
         else:
@@ -285,7 +287,7 @@ def _replace_in_text(text: str, substitute: Substitute) -> str:
 
     for pattern in (URL_PASSWORD, URL_TOKEN, NAMED_VALUE):
         text = pattern.sub(named, text)
-    further_key = FURTHER_WORD if "vllm" in text or text.startswith("[") else FURTHER_KEY
+    further_key = FURTHER_WORD if SERVER_COMMAND.search(text) or text.startswith("[") else FURTHER_KEY
     while (further := further_key.sub(named, text)) != text:
         text = further
     return KNOWN_FORM.sub(lambda found: substitute("token", found[0]), text)

@@ -26,8 +26,10 @@ def unpack(version):
 def test_a_capture_tunes_and_pins(cli, version):
     unpack(version)
     shutil.rmtree("tuned", ignore_errors=True)
-    cli("run", "captured", "out=tuned", *ON_CPU)
-    assert (statuses("autotuned"), statuses("plain")) == ({2: "ok", 64: "ok"}, {16: "ok", 64: "ok"})
+    assert "name the knob in space.constraints" in cli("run", "captured", "out=tuned", *ON_CPU).stderr
+    assert (statuses("autotuned"), statuses("plain")) == ({2: "ok", 64: "ok"}, {16: "ok"})
+    cli("run", "captured/plain.yaml", "out=tuned/plain", *ON_CPU, "space.constraints=[BLOCK <= 64]")
+    assert statuses("plain") == {16: "ok", 64: "ok"}, "the changelog's step for a tile larger than the launcher's"
     (entry,) = json.loads(Path("tuned/autotuned/table.json").read_text())["entries"]
     assert int(pin("program.py", flags=["--strict"]).stdout) == entry["config"]["BLOCK"]
 

@@ -170,7 +170,7 @@ class Span(NamedTuple):
     was_held: bool
 
 
-class Sample(NamedTuple):
+class SpanTime(NamedTuple):
     time_us: float
     is_late: bool
     """Whether the streams were joined well after the caller's had ended."""
@@ -207,7 +207,7 @@ class DeviceTimer:
         pairs = zip(launches, self._take(launches, expected_us), strict=True)
         return [self._retime(launch, taken.time_us) if taken.is_late else taken.time_us for launch, taken in pairs]
 
-    def _take(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[Sample]:
+    def _take(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[SpanTime]:
         gpu, samples = self._gpu, []
         spans = [self._queue(launch, expected_us if number else 0.0) for number, launch in enumerate(launches)]
         gpu.restore_stream()
@@ -216,7 +216,7 @@ class DeviceTimer:
             # Without a hold, the host's own delay lies between the last two events, and hides what else does.
             is_late = was_held and gpu.elapsed_us(end, joined) > LATE_US
             time_us = gpu.elapsed_us(start, end if was_held and not is_late else joined) + unjoined_us
-            samples.append(Sample(time_us, is_late or bool(unjoined_us)))
+            samples.append(SpanTime(time_us, is_late or bool(unjoined_us)))
             gpu.recycle([start, end, joined])
         return samples
 
