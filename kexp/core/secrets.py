@@ -267,10 +267,13 @@ def _replace_after_flags(words: Iterable[Any], substitute: Substitute, name: str
         # A command such as `vllm serve MODEL` takes every word up to the next flag. In another, a second word may be
         # another argument.
         may_be_key = (flag.endswith("s") or OPAQUE.fullmatch(text)) and "=" not in text.rstrip("=")
-        is_value = is_first or (KEYS_FLAG.fullmatch(flag) and (has_no_positionals or may_be_key))
+        may_be_key = may_be_key or (has_no_positionals and not text.startswith("-"))
+        is_value = is_first or (KEYS_FLAG.fullmatch(flag) and may_be_key)
         has_no_positionals |= bool(SERVER_COMMAND.search(text))
         if text.startswith("--") or re.fullmatch(r"-[A-Za-z][A-Za-z-]{0,10}", text):
             flag, is_first = text, "=" not in text
+        elif text.startswith("-") and not is_value:  # such as -O3, whose own values are no keys either
+            flag = ""
         else:
             word, is_first = substitute(flag, text) if is_value and is_secret(flag, text) else word, False
         replaced.append(word)

@@ -298,3 +298,8 @@ def test_every_key_of_a_vllm_command_is_concealed_and_the_next_argument_of_anoth
 def test_a_long_word_from_the_environment_is_concealed_whatever_its_punctuation(value):
     os.environ["LOGIN"] = value
     assert "SECRET" not in str(secrets.conceal_resolved({"engine": {"env": {"ANY": value}}}, ["LOGIN"]))
+
+
+@pytest.mark.parametrize("flags", ["-O3", "-cc.mode=3", "-cc.mode max-autotune"])
+def test_a_short_flag_after_a_key_is_no_key(flags):
+    assert secrets.conceal_command(f"vllm serve m --api-key SECRET {flags}".split())[5:] == flags.split()
