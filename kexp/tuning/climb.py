@@ -42,7 +42,7 @@ class Strategy:
 
         The other values come early, since those of a live limit need no new start while the best server is up.
         Then comes the best config without each of its changes, since a later one may have made an earlier one needless.
-        Last, it gets each change that made no difference to a slower config, whose time something else has bounded.
+        Last, it gets each change that made no difference to a slower config, since it may help a faster one.
         """
         leader = best(self._times, self._today, self._space.cases)
         changed = changes(leader, self._today)

@@ -24,7 +24,7 @@ from kexp.tuning.stages import run_servers, with_status
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
-CLEAR_GAIN = 1.1 * UNMEASURED_STARTS
+CLEAR_GAIN = 1.1 * UNMEASURED_STARTS  # a gain that a race can prove with no second start of today's server
 
 
 class Effect(NamedTuple):

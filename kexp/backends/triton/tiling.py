@@ -127,9 +127,7 @@ class _Reader:
                 case ast.While(test, body):
                     self._read_loop([ast.If(test, body, [])], None)
                 case ast.If(ast.Compare(left, [ast.GtE() | ast.Gt()], [right]), [ast.Return(None)], []):
-                    self.accesses.append(self._marks(left) - {START} | self._marks(right))  # a tile past the end
-                    if START in self._marks(left) and any(isinstance(mark, tuple) for mark in self._marks(right)):
-                        raise _NotTilingError  # one past a diagonal, which may count on both tiles being of one size
+                    self._read_early_return(self._marks(left), self._marks(right))
                 case ast.If(ast.Name(flag), body, otherwise) if flag in self.flags.keys() - self._values.keys():
                     self.read(body if self.flags[flag] else otherwise)
                 case ast.If(test, body, otherwise):
@@ -171,6 +169,12 @@ class _Reader:
                 fitting = [one * len(parts) if len(one) == 1 else one for one in returns if len(one) in (1, len(parts))]
                 return [(part, NONE.union(*(one[n] for one in fitting))) for n, part in enumerate(parts)]
         return [(target, self._marks(value))]
+
+    def _read_early_return(self, position: Marks, end: Marks) -> None:
+        """A tile past the end may be skipped. One past a diagonal may count on both tiles being of one size."""
+        self.accesses.append(position - {START} | end)
+        if START in position and any(isinstance(mark, tuple) for mark in end):
+            raise _NotTilingError
 
     def _read_branches(self, test: ast.expr, body: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
         self.accesses.append(self._marks(test))

@@ -146,7 +146,7 @@ class Bound:
             return 0
         least = self.values * NEGLIGIBLE + underflow_of(self.precision.grid)
         dropped, gained = (int(((a == 0) & (b.abs() > least)).sum()) for a, b in ((got, self.want), (self.want, got)))
-        return dropped if dropped > 2 * gained + STANDARD_ERRORS * math.sqrt(gained + 1) else 0
+        return dropped if dropped > most_by_chance(gained) else 0
 
     def truncated_part(self, got: Tensor) -> str | None:
         """Names a part of an FP8 result that errs towards zero, which the mean over the whole would hide."""
@@ -198,6 +198,11 @@ class Bound:
 
     def _sample(self, tensor: Tensor) -> Tensor:
         return tensor.flatten()[:: self._step]
+
+
+def most_by_chance(opposite: int) -> float:
+    """How many elements noise may move one way, if it has moved so many the other way."""
+    return 2 * opposite + STANDARD_ERRORS * math.sqrt(opposite + 1)
 
 
 def _is_truncated(net_inward: Tensor, count: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from kexp.core import reads, secrets
 from kexp.core.errors import InputError
 from kexp.core.experiment import Kernel
 from kexp.core.files import write_bytes
-from kexp.core.reads import is_installed
 from kexp.core.version import __version__
 
 # With this variable set, GCC appends every header that it reads to a file. It is also nvcc's preprocessor.
@@ -155,7 +154,7 @@ class BuildCache:
             case "os.listdir" | "os.scandir", (folder,):
                 # Imports also list the working directory, where each run leaves something new.
                 is_import = "importlib" in sys._getframe(1).f_code.co_filename
-                if not is_import or is_installed(Path(str(folder), "any")):
+                if not is_import or reads.is_installed(Path(str(folder), "any")):
                     self._note(_listing, folder or ".")
             case "subprocess.Popen", (program, list(argv), folder, variables):
                 folder = Path(os.fsdecode(folder or ".")).absolute()

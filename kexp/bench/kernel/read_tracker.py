@@ -24,21 +24,12 @@ from kexp.core import reads, secrets
 from kexp.core.experiment import Experiment, Kernel
 from kexp.core.plugins import PACKAGE
 from kexp.core.processes import write_output_to
-from kexp.core.reads import is_installed
 
-EXISTS = "kexp.exists"
+EXISTS = "kexp.exists"  # Python raises no event of its own when code asks whether a file exists
 LISTING_EVENTS = ("os.listdir", "os.scandir", "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob", EXISTS)
 EVENTS = frozenset({"open", "import", "ctypes.dlopen", "subprocess.Popen", "os.system", "os.rename", *LISTING_EVENTS})
-LISTING_FUNCTIONS = (
-    "glob",
-    "iglob",
-    "rglob",
-    "iterdir",
-    "walk",
-    "_walk",
-    "_scandir",
-    "audited",
-)  # they list for their caller
+# These list or look for their caller. The last is the wrapper of `_audit`.
+LISTING_FUNCTIONS = ("glob", "iglob", "rglob", "iterdir", "walk", "_walk", "_scandir", "audited")
 WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND  # a file opened "r+", as by np.memmap, is an input
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/bin", "/lib", "/lib64", "/run", "/opt/rocm", sys.prefix)
 CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
@@ -80,7 +71,7 @@ class ReadTracker:
         if self._folder and not kernel.is_capture and not kernel.source.startswith("kexp."):
             self._root, self._started = kernel.folder, time.time()
             self._include_folders = [self._root, self._root / "include"]
-            _audit_native_files()
+            _add_missing_events()
             sys.addaudithook(self._on_event)
 
     def finish_loading(self, modules: Iterable[Path]) -> list[str]:
@@ -115,7 +106,7 @@ class ReadTracker:
                 (self._note_write if flags & WRITING else self._note_read)(path)
                 if not flags & os.O_CREAT:
                     self._note_absence(path)
-            case "kexp.exists", (name,) if (name, EXISTS) not in self._seen:
+            case _, (name,) if event == EXISTS and (name, EXISTS) not in self._seen:
                 self._seen.add((name, EXISTS))
                 self._note_absence(_absolute(name))
             case "os.rename", (_, name, *_):
@@ -216,7 +207,7 @@ class ReadTracker:
 
     def _is_users(self, path: Path) -> bool:
         caches = filter(None, map(os.environ.get, CACHE_VARIABLES))
-        if is_installed(path) or any(path.is_relative_to(folder) for folder in [str(PACKAGE), *caches]):
+        if reads.is_installed(path) or any(path.is_relative_to(folder) for folder in [str(PACKAGE), *caches]):
             return False
         if path.is_relative_to(self._root) and self._root.name:
             path = path.relative_to(self._root)
@@ -225,7 +216,7 @@ class ReadTracker:
         return not any(map(CACHE_FOLDER.fullmatch, path.parent.parts))
 
 
-def _audit_native_files() -> None:
+def _add_missing_events() -> None:
     """Has torch and safetensors raise the event `open`, which they do not from C++ and Rust, and adds `EXISTS`."""
     import safetensors.numpy  # only a user's kernel pays for these imports
     import safetensors.torch

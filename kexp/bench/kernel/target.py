@@ -186,9 +186,9 @@ class Target:
 
     def _unproven(self, knob: str) -> str:
         return (
-            f"some values of {knob} are not tried: no pin would serve them unless they divide the kernel's own, and "
-            f"the source of {self._name} shows that they only tile a loop or the grid. If you know that they are "
-            "right at every size, name the knob in space.constraints"
+            f"some values of {knob} are not tried, since no pin would serve them: either they do not divide the "
+            f"kernel's own, or the source of {self._name} does not show that they only tile a loop or the grid. If "
+            "you know that they are right at every size, name the knob in space.constraints"
         )
 
     def _run(self, run: Callable[[], object], choose: Callable[[KernelCall], Choice] | None) -> object:

@@ -20,8 +20,10 @@ MAX_FLOAT_SHARE = 0.05  # of a floating-point output; more than this that jump i
 PATIENCE = 32  # perturbations within which half of the open differences must be explained
 MAX_PERTURBATIONS = 4 * PATIENCE
 SORTS = ("sort", "argsort", "topk", "argmax", "argmin", "max", "min")
-SORT_PARAMETERS = dict.fromkeys(("sort", "argsort"), ("keys", "dim", "descending")) | {
-    "topk": ("keys", "k", "dim", "largest")
+SORT_PARAMETERS = {
+    "sort": ("keys", "dim", "descending"),
+    "argsort": ("keys", "dim", "descending"),
+    "topk": ("keys", "k", "dim", "largest"),
 }
 # A few roundings of bf16 move an 8-bit integer by up to MAX_STEPS, so every large one has evidence of a tie.
 MIN_LARGEST, MAX_STEPS = 64, 4
@@ -66,10 +68,11 @@ class TiesInOrder(TorchFunctionMode):
         given = dict(zip(SORT_PARAMETERS[name], args, strict=False)) | dict(kwargs)
         keys, dim = given["keys"], given.get("dim", -1)
         descending = given.get("descending", name == "topk" and given.get("largest", True))
-        order = (keys.flip(dim) if self._last_first else keys).argsort(dim=dim, descending=descending, stable=True)
-        order = (keys.shape[dim] - 1 - order if self._last_first else order).narrow(
-            dim, 0, given.get("k", keys.shape[dim])
-        )
+        if self._last_first:
+            order = keys.shape[dim] - 1 - keys.flip(dim).argsort(dim=dim, descending=descending, stable=True)
+        else:
+            order = keys.argsort(dim=dim, descending=descending, stable=True)
+        order = order.narrow(dim, 0, given.get("k", keys.shape[dim]))
         return order if name == "argsort" else type(result)((keys.gather(dim, order), order))
 
 

@@ -21,7 +21,7 @@ HOLD_MARGIN = 1.15  # over what queueing took last time; a hold that proves too 
 HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 LATE_US = 3.0  # two events in a row lie 1.3 microseconds apart on an H200
 LATE_ON_HOST_US = 100.0  # waiting for an idle device takes about 10
-LATE_SAMPLES = 8  # a busy neighbour delays about every second join, and never only those of one call
+LATE_SAMPLES = 8  # so many that another process is most unlikely to delay each of them and none of the control's
 LINGER_US = 400.0  # long enough for a pool's thread to wake up and launch a kernel
 THREAD_GRACE_S = 0.1
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kexp.bench.kernel.bounds import BIAS, STANDARD_ERRORS, TOLERANCES, underflow_of
+from kexp.bench.kernel.bounds import BIAS, STANDARD_ERRORS, TOLERANCES, most_by_chance, underflow_of
 from kexp.bench.kernel.tensors import widened
 
 SMALL = 0.5  # of the output's size: a larger change is judged well enough by the output's own bound
@@ -165,8 +165,7 @@ class Update:
         progress = (_finite(got) - _finite(self._before)) / (_finite(self._want) - _finite(self._before))
         flags = (self._is_several_steps & one for one in (True, progress <= 0, progress >= 2))
         count, lost, doubled = torch.stack([one.sum() for one in flags]).tolist()
-        by_chance = 2 * doubled + STANDARD_ERRORS * math.sqrt(doubled + 1)
-        return int(lost) if lost > max(MIN_CHANGED, MAX_LOST * count, by_chance) else 0
+        return int(lost) if lost > max(MIN_CHANGED, MAX_LOST * count, most_by_chance(doubled)) else 0
 
     def skipped_part(self, got: Tensor) -> range | None:
         """The flat positions of a stretch that kept its old values, if rounding loses too few changes to explain it."""

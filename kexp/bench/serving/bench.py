@@ -66,9 +66,9 @@ class ServingBench:
 
     @property
     def capacity(self) -> int:
-        """It is 0 once even the quickest start would outlast the search, whose time then goes to the finals.
+        """How many servers start at once, less any control. It is 0 once no start would end within the search.
 
-        One start says too little, since it may have filled the caches. A live option needs none.
+        That takes two starts to tell, since the first may have filled the caches. A live option needs no start.
         """
         engine, times_s = self._serving.engine, self._fleet.start_times_s
         is_too_late = len(times_s) > 1 and time.monotonic() + min(times_s) > self._search_deadline
