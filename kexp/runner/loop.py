@@ -4,9 +4,8 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -25,6 +24,7 @@ from kexp.search.strategies import Listed
 
 GIVE_UP_AFTER = 12  # configs in a row that failed alike, with none working before them
 SEARCH_SHARE = 0.75  # of a time budget; the rest is for the finals
+IDLE_S, POLL_S = 0.1, 0.02  # after so long with no trial, the GPU is taken to be waiting for a compiler
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Runner:
         if self.bench.timer is Timer.REPLAY and self.journal.trials and not isinstance(self.strategy, Listed):
             self._resume_replay()
         else:
-            self._search(on_last_config=cache(races.prepare_gaps))
+            self._search(races.begin_early() if self.bench.timer is Timer.GPU else None)
         races.hold_finals()
         if not self.plan.experiment.search.between_keys:
             return Tuned(self.plan.rows, None)
@@ -84,8 +84,9 @@ class Runner:
         self._record([trial for trial in wanted if trial.config not in self._standings[trial.case].searched])
         self.ending = rehearsal.ending
 
-    def _search(self, on_last_config: Callable[[], None] = lambda: None) -> None:
-        now = time.monotonic()
+    def _search(self, spare_work: Iterator[None] | None = None) -> None:
+        """`spare_work` goes on by a step whenever the GPU has only the last compiles to wait for."""
+        now = last_trial = time.monotonic()
         until = now + SEARCH_SHARE * (self.deadline - now)
         waiting = deque(self._resume())
         for compiled in self._tried:  # all that is known goes before any choice of cases
@@ -102,9 +103,13 @@ class Runner:
             if not self._pending:
                 self.ending = self._pruner.ending(len(self._tried), is_out_of_time=False)
                 return
-            if not waiting and len(self._tried) >= allowed:
-                on_last_config()
-            self._take(self.bench.collect(None if left_s == math.inf else left_s))
+            if spare_work and is_ready and len(self._pending) < self.bench.capacity:  # no more are to come
+                left_s = min(left_s, POLL_S)
+                if time.monotonic() > last_trial + IDLE_S:
+                    next(spare_work, None)
+            if trials := self.bench.collect(None if left_s == math.inf else left_s):
+                self._take(trials)
+                last_trial = time.monotonic()
             total = max(min(allowed, self.plan.most_configs), len(self._tried))
             self.progress("search", len(self._tried) - len(self._pending), total)
         self.bench.cancel()

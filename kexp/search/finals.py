@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kexp.core import stats
@@ -111,11 +111,16 @@ class Races:
     progress: ReportProgress
     _confirmed: set[tuple[Case, Config]] = field(default_factory=set)
 
-    def prepare_gaps(self) -> None:
-        """Runs the references of the sizes between the keys, while the search waits for its last compiles."""
+    def begin_early(self) -> Iterator[None]:
+        """Decides one case at each step, before the search has ended. A case that gains a finalist is raced again."""
         for gap in self._gaps():
             if not self.standings[gap.middle].decided:
                 self.bench.prepare(gap.middle, ())
+        rows = with_fastest_incumbents(self.plan.rows, self.standings)
+        shared = SharedKey.by_row(rows, self.standings)
+        for row in (row for row in rows if row not in shared):
+            self._decide(row)
+            yield
 
     def hold_finals(self) -> None:
         """Decides each case. If a captured kernel's incumbent fails, the next of its own configs takes its place."""
@@ -125,7 +130,6 @@ class Races:
             held = rows
 
     def _hold_finals(self, rows: Mapping[Case, Row]) -> None:
-        challengers = SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else CHALLENGERS
         gaps = {gap.high: gap for gap in self._gaps()}
         shared = SharedKey.by_row(rows.values(), self.standings)
         for done, row in enumerate(rows.values()):
@@ -134,13 +138,17 @@ class Races:
                 if row == key.rows[0]:
                     self._hold_shared_finals(key)
                 continue
-            standing = self.standings[row.case]
-            # When a finalist fails, the next best takes its place.
-            while not standing.lacks(row.incumbent) and (rivals := finalists(standing, row.incumbent, challengers)):
-                if self._race(row, rivals, Phase.FINAL) or not any(map(standing.has_failed, rivals)):
-                    break
+            self._decide(row)
             if (gap := gaps.get(row.case)) and time.monotonic() < self.deadline:
                 self._precompile(gap, rows)
+
+    def _decide(self, row: Row) -> None:
+        """Races a case's finalists. When one fails, the next best takes its place."""
+        standing = self.standings[row.case]
+        challengers = SERVING_CHALLENGERS if self.bench.timer is Timer.SERVING else CHALLENGERS
+        while not standing.lacks(row.incumbent) and (rivals := finalists(standing, row.incumbent, challengers)):
+            if self._race(row, rivals, Phase.FINAL) or not any(map(standing.has_failed, rivals)):
+                break
 
     def _hold_shared_finals(self, key: SharedKey) -> None:
         while not key.standing().lacks(key.incumbent) and (rivals := finalists(key.standing(), key.incumbent)):

@@ -129,13 +129,6 @@ def test_a_smooth_kernel_gets_no_keys_and_its_loss_is_reported():
     assert gaps == (1, pytest.approx(160 / 158 - 1, abs=1e-4), {"M": 60})
 
 
-def test_the_sizes_between_keys_are_prepared_once_while_the_last_configs_are_under_way():
-    bench, prepared = FakeBench(tile_size_matters), []
-    bench.prepare = lambda case, configs: configs or prepared.append((case["M"], len(bench.queue)))
-    tune(bench, sizes=(16, 32, 64), between_keys=True, max_configs=10)
-    assert prepared == [(24, bench.capacity), (48, bench.capacity)]
-
-
 def test_a_finished_run_is_not_measured_again():
     first = tune(FakeBench(tile_size_matters, noise=0.01), sizes=(16, 32, 1024), between_keys=True)
     assert tune(FakeBench(None), sizes=(16, 32, 1024), between_keys=True) == first
@@ -279,3 +272,36 @@ def test_a_search_can_end_after_the_kernels_own_configs_and_go_on_later():
 def test_the_report_names_gaps_and_own_configs_that_were_not_reached(gaps, search, said):
     (note,) = capture_doubts(Captured([*OWN_TIMES, (10, 80), (50, 50)], gaps=gaps).tune(**search))
     assert note.text.startswith(said)
+
+
+class SlowLastCompile(FakeBench):
+    """The last config's trials come only after so many races."""
+
+    def __init__(self, truth, races_first):
+        super().__init__(truth)
+        self.races_first, self.raced, self.collected = races_first, [], 0
+
+    def collect(self, timeout_s):
+        if self.collected == 19 and len(self.raced) < self.races_first:
+            return []
+        self.collected += 1
+        return super().collect(timeout_s)
+
+    def race(self, case, configs, rounds, phase):
+        self.raced.append(case["M"])
+        return super().race(case, configs, rounds, phase)
+
+
+def test_finals_begin_during_the_last_compile_and_only_a_case_that_it_leads_is_raced_again():
+    last = tune(FakeBench(lambda M, B: 1), journal="order.jsonl")[2][19].config
+    bench = SlowLastCompile(lambda M, B: (50 if M == 2 else 200) if last["B"] == B else 100 + B, races_first=3)
+    winners, _, _ = tune(bench, sizes=(1, 2, 3, 4))
+    assert bench.raced == [1, 2, 3, 2, 4]
+    assert [winner.config for winner in winners.values()] == [{"B": 0}, last, {"B": 0}, {"B": 0}]
+
+
+def test_the_sizes_between_keys_are_prepared_once_during_the_last_compile():
+    bench, prepared = SlowLastCompile(tile_size_matters, races_first=1), []
+    bench.prepare = lambda case, configs: configs or prepared.append((case["M"], len(bench.queue)))
+    tune(bench, sizes=(16, 32, 64), between_keys=True)
+    assert prepared == [(24, 1), (48, 1)]

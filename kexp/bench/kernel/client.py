@@ -91,6 +91,7 @@ class KernelBench:
         self._depth = PipelineDepth(compilers)
         self._supervisor = start_supervisor(experiment.hardware)
         self._warned: set[str] = set()
+        self._trials: list[Trial] = []  # those of the search may arrive during a race
         self._sender = ThreadPoolExecutor(1)
         self._send(experiment, compilers, log.absolute(), visibility(gpus_with(experiment.hardware.uuid)))
 
@@ -139,13 +140,14 @@ class KernelBench:
 
     def collect(self, timeout_s: float | None) -> list[Trial]:
         # One at a time, so that an error further down the pipe cannot take finished trials with it.
-        if not self._supervisor.connection.poll(timeout_s):
-            return []
-        kind, trial = self._receive()
-        return [trial] if kind == "trial" else []
+        if not self._trials and self._supervisor.connection.poll(timeout_s):
+            self._receive()
+        trials, self._trials = self._trials, []
+        return trials
 
     def cancel(self) -> None:
         self._request("cancel")
+        self._trials.clear()
 
     def prepare(self, case: Case, configs: Sequence[Config]) -> None:
         self._send("prepare", case, configs)
@@ -185,6 +187,8 @@ class KernelBench:
             raise KexpError(f"the process that runs the kernels has died. {RESUME}") from None
         if kind == "error":
             raise value
+        if kind == "trial":
+            self._trials.append(value)
         if kind == "durations":
             self._depth.note(value)
         if kind == "warning" and value not in self._warned:
