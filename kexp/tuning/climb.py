@@ -22,14 +22,20 @@ Times = Mapping[Config, Mapping[Case, float | None]]
 
 
 class Strategy:
-    """Today's config has each knob's first value. The knobs, and their other values, are in the order of promise."""
+    """Today's config has each knob's first value. The knobs, and their other values, are in the order of promise.
 
-    def __init__(self, space: SearchSpace, seed: int) -> None:
+    The values of the `live` knobs come first, since today's server can try them all, and the next starts build on that.
+    """
+
+    def __init__(self, space: SearchSpace, seed: int, live: Sequence[str] = ()) -> None:
         self._space, self._times = space, dict[Config, Mapping[Case, float | None]]()
         self._today = Point({knob: values[0] for knob, values in space.knobs.items()})
+        self._live = [Point(self._today | {knob: value}) for knob in live for value in space.knobs[knob][1:]]
 
     def ask(self, count: int, tried: Set[Config]) -> list[Config]:
-        if self._times and any(config not in self._times for config in tried):
+        if live := [config for config in self._live if config not in tried]:
+            return live[:count]
+        if (self._times or self._live) and any(config not in self._times for config in tried):
             return []  # the next starts build on all of these
         new = (config for config in dict.fromkeys(self._proposals(tried)) if config not in tried)
         return list(islice(new, count))
@@ -40,7 +46,6 @@ class Strategy:
     def _proposals(self, tried: Set[Config]) -> Iterator[Config]:
         """Yields the best config with the other winners, with its levers' other values, and with each other lever.
 
-        The other values come early, since those of a live limit need no new start while the best server is up.
         Then comes the best config without each of its changes, since a later one may have made an earlier one needless.
         Last, it gets each change that made no difference to a slower config, since it may help a faster one.
         """

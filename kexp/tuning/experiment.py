@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -114,35 +115,42 @@ def _model_folder(request: TuneRequest, own: Path) -> Path:
     return own
 
 
-def side_by_side(request: TuneRequest, moves: Sequence[Move]) -> tuple[int, Edit] | None:
-    """Returns how many vLLM servers can start at once, if several fit one GPU, and the flags that they then need.
+def side_by_side(request: TuneRequest, moves: Sequence[Move]) -> tuple[int, list[Edit]] | None:
+    """Returns how many vLLM servers can start at once, if several fit one GPU, and any flags that they then need.
 
-    Each gets a fixed cache that holds the whole load, since vLLM cannot tell what is free while others take memory.
+    Each needs a fixed cache, since vLLM cannot tell what is free while others take memory. Unless the command has one,
+    they get one that holds the whole load.
     """
-    served, line, workload = request.served, request.line, Fields(request.load["workload"], "workload")
+    served, line = request.served, request.line
     model, fraction = served.model, as_number(line.value(MEMORY_FLAG))
-    is_about_memory = "memory" in str(request.race_values.get("objective")) or bool(line.value(CACHE_FLAG))
+    is_about_memory = "memory" in str(request.race_values.get("objective"))
     is_about_memory |= any({MEMORY_FLAG, CACHE_FLAG} & set(move.edit.flags) for move in moves)
     if request.engine != vllm.NAME or served.hardware.is_interpreter or servers.gpu_count(line) != 1 or is_about_memory:
         return None
-    has_states = not served.layers or served.layers.mamba or served.layers.linear_attentions or served.layers.unknown
-    has_bits = re.search(r"\d", model.precision or "bf16")  # `awq`, say, names no number of bits
-    if has_states or not (has_bits and model.size and request.config) or (is_number(fraction) and fraction < WHOLE_GPU):
+    if not (re.search(r"\d", model.precision or "bf16") and model.size):  # `awq`, say, names no number of bits
         return None
-    longest = parse_size(line.value("--max-model-len") or "") or TextConfig(request.config).size(
-        "max_position_embeddings"
-    )
+    size = partial(serving_bytes, replace(model, precision=model.precision or "bf16"), model.size)
+    own_cache, is_limited = parse_size(line.value(CACHE_FLAG) or ""), is_number(fraction) and fraction < WHOLE_GPU
+    if is_limited != bool(own_cache) or not (cache := own_cache or int(size(_cached_tokens(request)) - size(0))):
+        return None
+    memory_gb, sets = served.hardware.memory_gb or 0, gpu_sets(request)
+    each_gb = max((size(0) + cache) / 2**30 + WORKING_GB, fraction * memory_gb if is_limited else 0)
+    host_gb = psutil.virtual_memory().total / 2**30
+    count = int(min(sets * (WHOLE_GPU * memory_gb // each_gb), usable_cores() / START_CORES, host_gb / START_HOST_GB))
+    flags = (MEMORY_FLAG, "0.05", CACHE_FLAG, str(cache))  # the share then need only be free
+    return (count, [] if own_cache else [Edit(f"{count} then start at once", flags)]) if count > sets else None
+
+
+def _cached_tokens(request: TuneRequest) -> int:
+    """Returns how many tokens a cache must hold for the load, or 0 where tokens do not tell its size."""
+    layers, workload = request.served.layers, Fields(request.load["workload"], "workload")
+    if not (layers and request.config) or layers.mamba or layers.linear_attentions or layers.unknown:
+        return 0
+    stated = parse_size(request.line.value("--max-model-len") or "")
+    longest = stated or TextConfig(request.config).size("max_position_embeddings") or 0
     lengths = [max(filter(is_number, workload.sequence(key)), default=0) for key in LENGTHS]
     each = workload.integer("max_len") or (FILE_TOKENS if workload.get("file") else sum(lengths))
-    tokens = math.ceil(CACHE_SLACK * max(longest or 0, request.streams * each))
-    weights, whole = (
-        serving_bytes(replace(model, precision=model.precision or "bf16"), model.size, n) for n in (0, tokens)
-    )
-    fitting = WHOLE_GPU * (served.hardware.memory_gb or 0) / (whole / 2**30 + WORKING_GB)
-    sets, host_gb = gpu_sets(request), psutil.virtual_memory().total / 2**30
-    count = int(min(sets * int(fitting), usable_cores() / START_CORES, host_gb / START_HOST_GB))
-    flags = (MEMORY_FLAG, "0.05", CACHE_FLAG, str(int(whole - weights)))  # the share then need only be free
-    return (count, Edit(f"{count} then start at once", flags)) if count > sets else None
+    return math.ceil(CACHE_SLACK * max(longest, request.streams * each))
 
 
 def gpu_sets(request: TuneRequest) -> int:

@@ -69,7 +69,7 @@ def plan(request: TuneRequest, requirements: Sequence[TableRequirement], moves: 
     if moves:
         yield Note(f"Changes to try: {len(moves)}.")
         yield from (Note(f"{move.edit}{' (lossy)' if move.lossy else ''}", depth=1) for move in moves)
-        at_once, _ = side_by_side(request, moves) or (1, None)
+        at_once, _ = side_by_side(request, moves) or (1, [])
         turns = math.ceil((1 + len(moves)) / at_once) + 1 + RACE_STARTS  # one more combines or drops the winners
         together = f", which start {at_once} at a time" if at_once > 1 else ""
         expected = f"{turns * CONFIG_S / 60:.0f} minutes for these{together}, and for the race"

@@ -80,7 +80,7 @@ def search(
     """Searches with what saves starts. If today's server fails with that, it searches again with plain flags."""
     began, sharing, sets = time.monotonic(), side_by_side(request, moves), gpu_sets(request)
     if sharing or any(move.limits for move in moves):
-        count, edits = (sharing[0], [sharing[1]]) if sharing else (sets, [])
+        count, edits = sharing or (sets, [])
         for edit in edits:
             events.status(f"The search's servers have {edit}. The race's have your own memory.")
         stage, found = _search(request.with_edits(edits), "search_together", moves, requirements, seconds, count)
@@ -104,7 +104,7 @@ def _search(
     experiment["engine"] |= {"starts_at_once": at_once, "spread": gpu_sets(request)}
     # The race is this search's finals. With these limits its own start no server, and so need none of its time.
     experiment["timing"] = {"max_rounds": SEARCH_ROUNDS, "max_starts": 1}
-    experiment["strategy"] = {"source": climb.__name__}
+    experiment["strategy"] = {"source": climb.__name__, "live": sorted({move.knob for move in moves if move.limits})}
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}
     overrides, fresh = request.race_overrides.without("timing"), request.overrides.is_set_to("fresh", True)
     stage = run_servers(request, folder, "search", experiment, overrides, fresh)

@@ -24,7 +24,7 @@ from kexp.report.serving import answers
 from kexp.results.batch import BatchResult
 from kexp.results.run import Run
 from kexp.tuning.climb import BEHIND
-from kexp.tuning.experiment import TODAY, serving_experiment, sharing_limits
+from kexp.tuning.experiment import TODAY, gpu_sets, serving_experiment, sharing_limits, side_by_side
 from kexp.tuning.levers import Move
 from kexp.tuning.request import TuneRequest
 from kexp.tuning.script import Edit, forcing_edits
@@ -126,6 +126,8 @@ def verify(
     experiment["engine"]["knobs"] |= {name: {"env": name} for name in forced}
     experiment["engine"]["knobs"][KNOB] = {"flags": flags, "implies": {TUNED: variables, FORCED: forced}}
     experiment["space"]["knobs"][KNOB] = [TODAY, *variants]
+    if (sharing := side_by_side(request, moves)) and not sharing[1]:  # the command itself leaves room for rivals
+        experiment["engine"]["starts_at_once"] = sharing[0] // gpu_sets(request)
     rivals = [{**{move.knob: move.value for move in moves}, KNOB: variant} for variant in variants]
     experiment |= {"strategy": {"name": "list", "configs": rivals}, **limits}
     # It starts afresh, since an earlier race may have been of other files in the same folder.

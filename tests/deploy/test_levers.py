@@ -84,9 +84,9 @@ def test_bad_input(cli, words, message):
     assert message in cli("tune", "--plan", "--hardware", "h100", *words.split(), expect=2).stderr
 
 
-def climbed(knobs, time_of, at_once=1):
+def climbed(knobs, time_of, at_once=1, live=()):
     """The configs that the strategy tries, as their changes, and those of the best."""
-    strategy, times = climb.Strategy(SimpleNamespace(knobs=knobs, cases=(LOW, HIGH)), 0), {}
+    strategy, times = climb.Strategy(SimpleNamespace(knobs=knobs, cases=(LOW, HIGH)), 0, live), {}
     today = Point({knob: values[0] for knob, values in knobs.items()})
     asked = [today, *strategy.ask(at_once - 1, {today})]
     while asked:
@@ -124,6 +124,12 @@ def test_changes_that_won_side_by_side_are_combined_next_and_one_at_a_time_if_th
     assert climbed(knobs, lambda a, b, c, d: 2 * [None if a and b else 10 - 3 * a - 2 * b - c], at_once=4)[1] == "a1c1"
 
 
+def test_live_limits_are_swept_before_any_other_server_starts():
+    knobs = {"a": [0, 1], "b": [0, 1, 2], "c": [0, 1]}
+    order, best = climbed(knobs, lambda a, b, c: 2 * [10 + a - 2 * b + c], at_once=5, live=["b"])
+    assert (order, best) == (["", "b1", "b2", "a1b2", "b2c1"], "b2")
+
+
 def test_a_change_that_tied_beside_the_winner_is_tried_once_more_on_top_of_it():
     knobs = {knob: [0, 1] for knob in "abc"}
     order, best = climbed(knobs, lambda a, b, c: 2 * [10 - 3 * a - 2 * a * b + c], at_once=4)
@@ -139,6 +145,9 @@ def test_a_change_that_tied_beside_the_winner_is_tried_once_more_on_top_of_it():
         ("--hardware l4 -- vllm serve M", None),
         ("--hardware h200 -- vllm serve M -tp 2", None),
         ("--hardware h200 -- vllm serve M --gpu-memory-utilization 0.2", None),
+        ("--hardware h200 -- vllm serve M --kv-cache-memory-bytes 4G", None),
+        ("--hardware h200 -- vllm serve M --gpu-memory-utilization 0.1 --kv-cache-memory-bytes 4G", 4),
+        ("--hardware h200 -- vllm serve M --gpu-memory-utilization 0.4 --kv-cache-memory-bytes 4G", 2),
         ("--hardware h200 cases.concurrency=128 -- vllm serve M", None),
         ("--hardware h200 -- vllm serve M -q compressed-tensors", None),
         ("--hardware h200 -- sglang serve M", None),
@@ -150,7 +159,9 @@ def test_as_many_start_at_once_as_fit_with_a_cache_for_the_whole_load(words, cou
     request = prepare(words.replace("M", str(ROOT / "experiments/models/llama_8b")).split(), make_parser()).args[0]
     sharing = experiment.side_by_side(request, find_moves(request))
     assert (sharing and sharing[0]) == count
-    assert not sharing or int(sharing[1].flags[-1]) > 16 * 576 * 2**17  # a token of Llama 8B takes 128 KiB
+    edits = sharing[1] if sharing else []
+    assert bool(edits) == bool(sharing and "--kv-cache" not in words)
+    assert all(int(edit.flags[-1]) > 16 * 576 * 2**17 for edit in edits)  # a token of Llama 8B takes 128 KiB
 
 
 def race(variant, ratio, today_unmet=(), unmet=()):
@@ -215,7 +226,7 @@ def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
 
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):
-    monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (4, Edit("they fit", ("--small",))))
+    monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (4, [Edit("they fit", ("--small",))]))
     said = tune(FLAGS)
     assert script() == " --pace-a 0.4 " and "no such back end" in said
     searched = [{"--pace-a", "--pace-b", "--broken"} & set(words) for words in starts() if "--small" in words]
@@ -223,8 +234,15 @@ def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_m
     assert "--small" not in starts()[-1]
 
 
+def test_the_races_servers_start_together_where_the_command_leaves_room(tune, monkeypatch):
+    for stage in ("search", "verify"):
+        monkeypatch.setattr(f"kexp.tuning.{stage}.side_by_side", lambda *_: (4, []))
+    tune(["fast"])
+    assert script() == " --pace-a 0.4 " and "starts_at_once: 4" in Path("out/verify/verify.yaml").read_text()
+
+
 def test_servers_that_fail_together_start_one_at_a_time(tune, monkeypatch):
-    monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (2, Edit("they fit", ("--broken",))))
+    monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (2, [Edit("they fit", ("--broken",))]))
     tune(["fast"])
     assert script() == " --pace-a 0.4 "
 

@@ -136,7 +136,8 @@ class ServingBench:
     def race(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> list[Trial]:
         """Brings each config's rounds at this load up to `rounds`, in turns if the servers can all be up.
 
-        If that needs a server to start, the first call returns the search's rounds, which may be enough to decide.
+        If that needs a server to start, or a round is a whole search for the highest rate, the first call returns the
+        search's rounds, which may be enough to decide.
         """
         self.cancel()
         is_first, self._raced = case not in self._raced, self._raced | {case}
@@ -145,7 +146,8 @@ class ServingBench:
         down = [config for config in lacking if config not in self._fleet]
         trials: list[Trial] = []
         is_whole = all(len(own) == self._search_rounds for own in searched)  # a loser moves up if the leaders fail
-        if is_first and down and is_whole and not self._experiment.method.rounds:
+        is_dear = down or case.get("rate") == "max"
+        if is_first and is_dear and is_whole and not self._experiment.method.rounds:
             trials = [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
             if not self._needs_start(case, trials):
                 return self._with_start_noise(case, trials)
