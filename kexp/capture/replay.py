@@ -143,7 +143,13 @@ class Replay:
         """Whether the launch changes nothing, as a product with 1 in place does."""
         self.beyond_views = [b for address, b in blocks.items() if (changes[address] & ~_covered(views, b)).any()]
         """The blocks that it writes outside the tensors that it was given. They must be compared too."""
-        written = [expected[address][changed] for address, changed in changes.items() if changed.any()]
+        # Flags cannot be poisoned, so a True that is written over a True shows as no change.
+        changes = {
+            address: changed | (blocks[address].dtype is torch.bool)
+            for address, changed in changes.items()
+            if changed.any()
+        }
+        written = [expected[address][changed] for address, changed in changes.items()]
         zeros = {n for n, view in enumerate(views) if view.is_floating_point() and _is_zero(_seen_as(view, expected))}
         self.is_blank = all(map(_is_zero, written)) or bool(zeros & outputs.keys() and zeros - outputs.keys())
         """Whether the launch proves nothing: it writes only zeros, or an output is all zeros and so is an input."""

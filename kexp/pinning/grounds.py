@@ -65,11 +65,16 @@ class LaunchRequest:
         """Whether a decision has looked at the sizes, and so holds only for these."""
         return "sizes" in vars(self)
 
-    def changes(self, choice: Choice) -> Iterator[set[str]]:
-        """Yields, for each base, the knobs in which the choice differs from it, other than mere options."""
-        for base in self.bases:
-            changed = {knob for knob, value in choice.values.items() if freeze(base.get(knob)) != value}
-            yield {knob for knob in changed if not self._is_mere_option(knob, choice.values[knob], base)}
+    def changes(self, choice: Choice) -> Iterator[tuple[Arguments, set[str]]]:
+        """Yields each base that the choice may stand for, with the knobs in which it differs, other than mere options.
+
+        A base with another `pre_hook` is none, since that may be what zeroes the output for its split.
+        """
+        hooks = [own.pre_hook for own in self.allowed.values()] or [None]
+        for base, pre_hook in zip(self.bases, hooks, strict=True):
+            if pre_hook is (choice.config and choice.config.pre_hook):
+                changed = {knob for knob, value in choice.values.items() if freeze(base.get(knob)) != value}
+                yield base, {knob for knob in changed if not self._is_mere_option(knob, choice.values[knob], base)}
 
     def is_unchanged(self, choice: Choice) -> bool:
         if self.allowed:
@@ -84,7 +89,7 @@ class LaunchRequest:
             if knob in vouched:
                 return True
             over_grid = knob in record.get("over_grid", ())
-            if not _divides(value, base.get(knob)) or (over_grid and not self._grid_follows(knob)):
+            if not _divides(value, base.get(knob)) or over_grid != self._grid_follows(knob):
                 return False
             is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ())
             if is_any_size and (not over_grid or self._grid_fits(knob, value)):
@@ -92,7 +97,7 @@ class LaunchRequest:
             return value in record.get("same_launch", {}).get(knob, ()) and self.sizes == record["sizes"]
 
         # All its tiles are held against one config of the author's, whose knobs may have to stay in proportion.
-        pairs = zip(self.bases, self.changes(choice), strict=True)
+        pairs = self.changes(choice)
         return min(({knob for knob in changed if not is_free(knob, base)} for base, changed in pairs), key=len)
 
     def constants(self, values: Mapping[str, Any]) -> dict[str, str]:
@@ -124,7 +129,7 @@ class LaunchRequest:
         varied = {*others, *hook.heuristics, *(name for config in self.allowed for name in config)}
         fixed = {name: self.given.get(name) for name in hook.constants if name not in varied}
         tiling = tiling_of(hook.function, knob, {name: value for name, value in fixed.items() if type(value) is bool})
-        if not tiling or (tiling.over_grid and not self._grid_follows(knob)):
+        if not tiling or tiling.over_grid != self._grid_follows(knob):
             return None
         return None if tiling.gathers and self._works_in_place else tiling
 
@@ -133,8 +138,12 @@ class LaunchRequest:
         """Whether it loads from a tensor that it stores to. What it gathers there may have to lie in its own tile."""
         from kexp.backends.triton.accesses import accesses_of
 
+        def memory(names: Collection[str]) -> set[int]:
+            given = (self.given[name] for name in self.given.keys() & names)
+            return {one.untyped_storage().data_ptr() for one in given if hasattr(one, "untyped_storage")}
+
         stored, loaded = accesses_of(self.hook.function)
-        return any(hasattr(self.given.get(name), "data_ptr") for name in stored & loaded)
+        return not memory(stored).isdisjoint(memory(loaded))
 
     def _is_mere_option(self, knob: str, value: Any, base: Arguments) -> bool:
         """One that the kernel takes as an argument is not, nor one from which a heuristic works out a constant."""
@@ -206,7 +215,7 @@ class Grounds:
             return None
         if self._other_build:
             return f"it is not the kernel's own, and nothing shows that it was checked with this {self._other_build}"
-        if any(changed and changed <= self._vouched for changed in request.changes(choice)):
+        if any(changed and changed <= self._vouched for _, changed in request.changes(choice)):
             return None
         reason = "it was checked only with other constants"
         for entry, record in self._checks_of(config):

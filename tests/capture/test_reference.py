@@ -35,3 +35,23 @@ def test_partial_sums_zeros_and_an_edited_kernel(cli):
         Path("library.py").write_text(Path("library.py").read_text().replace(old, new))
     cli("run", "captured", "out=edited", *TUNE, expect=1)
     assert {name: set(statuses(name, "edited").values()) for name in edits} == {name: {"wrong"} for name in edits}
+
+
+FLAGS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def is_positive(x, flags, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(flags + at, tl.load(x + at, at < n) > 0, at < n)
+
+if __name__ == "__main__":
+    is_positive[lambda meta: (64 // meta["BLOCK"],)](torch.arange(64.0) - 9, torch.ones(64, dtype=torch.bool), 64, 64)
+"""
+
+
+def test_flags_that_were_all_set_before_are_no_output_of_only_zeros(cli):
+    Path("flags.py").write_text(FLAGS)
+    capture("flags.py")
+    cli("run", "captured", "out=tuned", *ON_CPU, "derived_space.knobs.num_warps=[4]", "timing.rounds=2")
+    assert statuses("is_positive") == {16: "ok", 32: "ok", 64: "ok"}

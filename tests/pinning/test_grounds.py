@@ -196,7 +196,8 @@ def unproven(kernel, config, *args, grid=(1,), **named):
 
 def in_chunks(x, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
     for start in range(0, CHUNK, BLOCK):
-        tl.store(x + tl.program_id(0) * CHUNK + start + tl.arange(0, BLOCK), 1.0)
+        at = start + tl.arange(0, BLOCK)
+        tl.store(x + tl.program_id(0) * CHUNK + at, 1.0, at < CHUNK)
 
 
 @pytest.mark.parametrize(("chunk", "block", "is_free"), [(64, 16, True), (256, 32, True), (64, 128, False)])
@@ -226,7 +227,38 @@ def gather_in_place(x, out, places, n, BLOCK: tl.constexpr):
     tl.store(x + at, tl.load(x + tl.load(places + at, at < n), at < n), at < n)
 
 
-@pytest.mark.parametrize(("function", "knobs"), [(gather, set()), (gather_in_place, {"BLOCK"})])
-def test_a_gather_in_place_keeps_its_tile(function, knobs):
-    launch = {"BLOCK": 32}, torch.ones(128), torch.ones(128), torch.arange(128), 128
+def rotate_in_place(x, out, places, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at // n * n + (at + 1) % n, at < n), at < n)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_aliased", "knobs"),
+    [
+        (gather, False, set()),
+        (gather, True, {"BLOCK"}),
+        (gather_in_place, False, {"BLOCK"}),
+        (rotate_in_place, False, {"BLOCK"}),
+    ],
+)
+def test_a_gather_in_place_keeps_its_tile(function, is_aliased, knobs):
+    x = torch.ones(128)
+    launch = {"BLOCK": 32}, x, x[:] if is_aliased else x.clone(), torch.arange(128), 128
     assert unproven(triton.jit(function), *launch, BLOCK=64, grid=lambda meta: (128 // meta["BLOCK"],)) == knobs
+
+
+def test_a_tile_of_a_loop_is_not_free_where_the_grid_follows_it_too():
+    launch = triton.jit(in_chunks), {"BLOCK": 16}, torch.ones(256)
+    assert not unproven(*launch, CHUNK=64, BLOCK=32)
+    assert unproven(*launch, CHUNK=64, BLOCK=32, grid=lambda meta: (128 // meta["BLOCK"],)) == {"BLOCK"}
+
+
+def test_a_config_is_held_only_against_those_with_the_hook_that_it_gets():
+    def kernel(pre_hook):
+        nearest = triton.Config({"CHUNK": 32, "BLOCK": 16}, num_warps=8)
+        configs = [nearest, triton.Config({"CHUNK": 64, "BLOCK": 32}, pre_hook=pre_hook)]
+        return triton.autotune(configs, [])(triton.jit(in_chunks))
+
+    launch = {"CHUNK": 64, "BLOCK": 16, "num_warps": 8}, torch.ones(256)
+    assert not unproven(kernel(None), *launch)
+    assert unproven(kernel(lambda given: given["x"].zero_()), *launch) == {"CHUNK"}

@@ -1,8 +1,11 @@
 """What a kernel's source shows about a knob. These functions are only read, never run."""
 
+from pathlib import Path
+
 import pytest
 import triton
 import triton.language as tl
+from helpers import load
 
 from kexp.backends.triton.tiling import tiling_of
 
@@ -308,27 +311,91 @@ def scanning_a_broadcast_vector(x, n, B):
     tl.store(rows, tl.cumsum(tl.load(rows, at < n), 1), at < n)
 
 
+def choosing_what_pads(x, padded, n, B):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(padded + at, tl.where(at < n, tl.load(x + at), -1.0))
+
+
+def padding_through_a_block_pointer(x, padded, n, room, B):
+    if tl.program_id(0) * B >= n:
+        return
+    block = tl.make_block_ptr(padded, (room,), (1,), (tl.program_id(0) * B,), (B,), (0,))
+    tl.store(block, tl.zeros([B], tl.float32), boundary_check=(0,))
+
+
+def filling_a_loops_last_tile(x, n, room, B):
+    for start in range(0, n, B):
+        at = start + tl.arange(0, B)
+        tl.store(x + at, -1.0, at < room)
+
+
+def finding_the_last_of_a_tiles_largest(x, out, n, B):
+    best, place = float("-inf"), 0
+    for start in range(0, n, B):
+        at = start + tl.arange(0, B)
+        values = tl.load(x + at, at < n, other=float("-inf"))
+        place = tl.where(tl.max(values) > best, tl.max(tl.where(values == tl.max(values), at, -1)), place)
+        best = tl.maximum(best, tl.max(values))
+    tl.store(out, place)
+
+
+def comparing_with_the_padding(x, out, n, B):
+    most = tl.full([B], float("-inf"), tl.float32)
+    for start in range(0, n, B):
+        at = start + tl.arange(0, B)
+        most = tl.maximum(most, tl.load(x + at, at < n, other=0.0))
+    tl.store(out, tl.max(most))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "is_tiling"),
+    [
+        ("tiles", True),
+        ("0, (n + B - 1) // B", True),
+        ("tiles - 1, -1, -1", True),
+        ("(n + B) // B", False),
+        ("tl.cdiv(n - B, B)", False),
+        ("tl.minimum(tiles, most)", False),
+        ("tl.maximum(tiles - most, 0), tiles", False),
+        ("1 if most else tiles", False),
+        ("one_or_all", False),
+        ("tl.program_id(0) * tl.cdiv(tiles, most), tiles", False),
+        ("tl.program_id(0), tiles, tl.num_programs(0)", False),
+        ("0, most * tiles, B", False),
+    ],
+)
+def test_a_loop_must_go_over_all_the_tiles(bounds, is_tiling):
+    Path("loop.py").write_text(f"""
+import triton.language as tl
+def kernel(x, n, most, B):
+    tiles = tl.cdiv(n, B)
+    one_or_all = tiles
+    if most:
+        one_or_all = 1
+    for tile in range({bounds}):
+        at = tile * B + tl.arange(0, B)
+        tl.store(x + at, 1.0, at < n)
+""")
+    assert bool(tiling_of(load(Path("loop.py")).kernel, "B")) == is_tiling
+
+
 @pytest.mark.parametrize(
     ("kernel", "over_grid", "loops"),
     [
         (over_the_grid, True, []),
-        (with_no_mask, True, []),
         (over_a_flat_grid, True, [7]),
         (over_the_middle_of_a_flat_grid, True, [7]),
         (over_a_loop, False, [7]),
         (with_an_advancing_pointer, False, [7]),
         (with_a_block_pointer, True, []),
         (normalising_rows, True, []),
-        (checking_the_other_axis, True, []),
         (masked_only_sometimes, True, []),
         (adding_tiles_atomically, True, []),
         (multiplying_along_k, False, [7]),
-        (masking_on_one_branch, True, []),
         (rescaling_each_tile, False, [7]),
         (counting_the_padding, False, [7]),
         (centring_the_padding, False, [7]),
         (masking_what_it_has_centred, False, [7]),
-        (over_a_split_masked_at_the_rows_end, False, []),
         (over_the_grid_of_a_split, True, []),
     ],
 )
@@ -341,6 +408,15 @@ def test_a_knob_that_only_tiles(kernel, over_grid, loops):
     "kernel",
     [
         covering_a_row,
+        choosing_what_pads,
+        padding_through_a_block_pointer,
+        filling_a_loops_last_tile,
+        finding_the_last_of_a_tiles_largest,
+        comparing_with_the_padding,
+        over_a_split_masked_at_the_rows_end,
+        masking_on_one_branch,
+        checking_the_other_axis,
+        with_no_mask,
         with_a_slot_for_each_tile,
         with_slots_in_a_flat_grid,
         choosing_by_the_number_of_tiles,

@@ -19,11 +19,9 @@ LANES = "tl.arange(0, knob)"
 START = "a tile's number times the knob"
 TILE = "lanes that were added to a start"
 COUNT = "the number of tiles"
-PARTIAL = "a reduction over one tile"
-SUMMED = "a sum over one tile, which only adding makes whole"
-EXTREME = "one tile's largest or least, which only comparing makes whole"
-PADDED = "a tile whose lanes past the end were filled in"
-LOADED = "a tile's values from memory"
+ALL_TILES = "that number itself, with nothing done to it"
+PARTIAL = "a sum over one tile, which only adding makes whole"
+MOVED = "lanes that may lie outside their tile, since they were loaded, divided or chosen"
 GRID, TILE_LOOP, OTHER_LOOP = "grid", "tile loop", "other loop"
 UNKNOWN_AXIS = -1
 LAST_AXIS = -2  # that of a vector, even once it has been broadcast against a matrix
@@ -38,12 +36,12 @@ NONE: Marks = frozenset()
 SHAPED = ("zeros", "full", "reshape", "view", "broadcast_to")
 HINTS = ("multiple_of", "max_contiguous", "max_constancy")
 BLOCKED = ("make_block_ptr", "make_tensor_descriptor")
+# Only a sum may cross a tile's lanes. The result of another reduction may depend on ties, or on the lanes past the end.
 REDUCTIONS = ("sum", "max", "min", "reduce", "xor_sum", "reduce_or")
-ACROSS_LANES = ("cumsum", "cumprod", "associative_scan", "sort", "flip", "softmax", "argmax", "argmin", "histogram")
+ACROSS_LANES = (*REDUCTIONS[1:], "cumsum", "cumprod", "associative_scan", "sort", "flip", "softmax", "argmax", "argmin")
 REARRANGING = ("permute", "expand_dims", "ravel", "broadcast", "dot_scaled")
-UNFOLLOWED = ("topk", "gather", "cat", "join", "split", "interleave", "inline_asm_elementwise")
-COMPARING = ("maximum", "minimum", "max", "min")
-COMBINING = ("to", "cast", "where", "trans", *REDUCTIONS, *COMPARING)  # all that a tile's reduction may pass through
+UNFOLLOWED = ("topk", "gather", "cat", "join", "split", "interleave", "histogram", "inline_asm_elementwise")
+COMBINING = ("to", "cast", "where", "trans", "sum")  # all that a tile's sum may pass through
 BUILT_IN = ("min", "max", "abs", "int", "float")
 
 
@@ -52,7 +50,7 @@ class TileUse(NamedTuple):
     extents: list[ast.expr]
     """What the tiles of its loops cover."""
     gathers: bool
-    """Whether a tile's addresses depend on a tile that it has loaded."""
+    """Whether a tile may reach the addresses of another."""
 
     def loop_lengths(self, integers: Mapping[str, int], tile: int) -> list[int]:
         """Returns the lengths of those loops whose extent is arithmetic on the kernel's integer arguments."""
@@ -83,13 +81,13 @@ def tiling_of(function: Any, knob: str, flags: Mapping[str, bool] | None = None)
         bare = [mark for mark in marks if isinstance(mark, tuple)]
         if any(one[: len(tile)] == tile[: len(one)] for one in bare for tile in reader.tiles):
             return None  # a slot for each tile, say: the launcher has sized that buffer by its own knob
-        if marks & {KNOB, COUNT, LANES, START, PARTIAL, EXTREME}:
+        if marks & {KNOB, COUNT, LANES, START, PARTIAL}:
             return None
     if not reader.tiles or any(tile[0] == OTHER_LOOP for tile in reader.tiles):
         return None
     if len(reader.ends) > 1:  # it may work on up to the further end, which a smaller last tile would not reach
         return None
-    return TileUse(reader.tiles_the_grid, reader.extents, any(LOADED in marks for marks in reader.addresses))
+    return TileUse(reader.tiles_the_grid, reader.extents, any(MOVED in marks for marks in reader.addresses))
 
 
 class _Reader:
@@ -100,7 +98,7 @@ class _Reader:
         """Whatever decides which memory is accessed, or what is stored there."""
         self.addresses: list[Marks] = []
         self.ends: set[str] = set()
-        """The upper bounds with which its tiles are compared."""
+        """Where its tiles end, by its masks, loops, block pointers and early returns."""
         self.tiles: set[Index] = set()
         self.extents: list[ast.expr] = []
         self.flags: dict[str, bool] = {}
@@ -127,7 +125,7 @@ class _Reader:
                 case ast.While(test, body):
                     self._read_loop([ast.If(test, body, [])], None)
                 case ast.If(ast.Compare(left, [ast.GtE() | ast.Gt()], [right]), [ast.Return(None)], []):
-                    self._read_early_return(self._marks(left), self._marks(right))
+                    self._read_early_return(self._marks(left), right)
                 case ast.If(ast.Name(flag), body, otherwise) if flag in self.flags.keys() - self._values.keys():
                     self.read(body if self.flags[flag] else otherwise)
                 case ast.If(test, body, otherwise):
@@ -170,11 +168,13 @@ class _Reader:
                 return [(part, NONE.union(*(one[n] for one in fitting))) for n, part in enumerate(parts)]
         return [(target, self._marks(value))]
 
-    def _read_early_return(self, position: Marks, end: Marks) -> None:
+    def _read_early_return(self, position: Marks, end: ast.expr) -> None:
         """A tile past the end may be skipped. One past a diagonal may count on both tiles being of one size."""
-        self.accesses.append(position - {START} | end)
-        if START in position and any(isinstance(mark, tuple) for mark in end):
-            raise _NotTilingError
+        self.accesses.append(position - {START} | self._marks(end))
+        if START in position:
+            self._note_end(end)
+            if any(isinstance(mark, tuple) for mark in self._marks(end)):
+                raise _NotTilingError
 
     def _read_branches(self, test: ast.expr, body: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
         self.accesses.append(self._marks(test))
@@ -182,25 +182,30 @@ class _Reader:
         self.read(body)
         values, self._values = self._values, before
         self.read(otherwise)
-        for name, marks in values.items():  # a tile that is padded on one branch alone is stored by a branch too
-            other = self._values.get(name, NONE)
-            self._values[name] = (marks | other) - {PADDED} | (marks & other)
+        for name, marks in values.items():
+            other = self._values.get(name, marks)
+            self._values[name] = (marks | other) - {ALL_TILES} | (marks & other)
 
     def _enter_loop(self, counter: str, bounds: Sequence[ast.expr], line: int) -> Index | None:
-        """Marks a loop's counter. Returns its index if the loop goes over tiles."""
-        ends = self._union(bounds[:2])
-        self.accesses.append(ends - {COUNT})
-        if KNOB in self._union(bounds[2:3]):
-            if not self._is_knob(bounds[2]):
-                raise _NotTilingError
-            self.tiles.add((TILE_LOOP, line))
-            self.extents.append(ast.BinOp(bounds[1], ast.Sub(), bounds[0]))
-            self._values[counter] = frozenset({START})
-            return TILE_LOOP, line
-        self._values[counter] = frozenset({(TILE_LOOP if COUNT in ends else OTHER_LOOP, line)})
-        if COUNT in ends:
-            self.tiles.add((TILE_LOOP, line))
-        return (TILE_LOOP, line) if COUNT in ends else None
+        """Marks a loop's counter. Returns its index if the loop goes over tiles, and it must then go over all."""
+        match bounds:
+            case [first, end, step] if self._is_knob(step):
+                self.accesses.append(self._union([first, end]))
+                self.extents.append(ast.BinOp(end, ast.Sub(), first))
+                self._note_end(end)
+                self._values[counter] = frozenset({START})
+            case (
+                [count]
+                | [ast.Constant(0), count]
+                | [ast.BinOp(count, ast.Sub(), ast.Constant(1)), ast.UnaryOp(operand=ast.Constant(1)), _]
+            ) if ALL_TILES in self._marks(count):
+                self._values[counter] = frozenset({(TILE_LOOP, line)})
+            case _:
+                self.accesses.append(self._union(bounds))
+                self._values[counter] = frozenset({(OTHER_LOOP, line)})
+                return None
+        self.tiles.add((TILE_LOOP, line))
+        return TILE_LOOP, line
 
     def _read_loop(self, body: Sequence[ast.stmt], tile_loop: Index | None) -> None:
         """Reads the body twice, since a pointer that is advanced at its end has a tile's start only the second time."""
@@ -212,16 +217,42 @@ class _Reader:
             self.read(body)
         self._tile_loop, self._fresh = outer, fresh | self._fresh
         if not self._sees_one_tile:  # what the loop has accumulated is whole now
-            self._values = {name: marks - {PARTIAL, SUMMED} for name, marks in self._values.items()}
+            self._values = {name: marks - {PARTIAL} for name, marks in self._values.items()}
 
     @property
     def _sees_one_tile(self) -> bool:
         return bool(self._tile_loop) or self.tiles_the_grid
 
     def _marks(self, node: ast.AST) -> Marks:
+        if isinstance(node, ast.Name):
+            return self._values.get(node.id, NONE)
+        if extent := self._counted(node):
+            self.accesses.append(self._marks(extent) & {KNOB, COUNT, START})
+            self.extents.append(extent)
+            self._note_end(extent)
+            return frozenset({COUNT, ALL_TILES})
+        return self._combined(node) - {ALL_TILES}
+
+    def _counted(self, node: ast.AST) -> ast.expr | None:
+        """Returns n if this is the number of tiles in n, rounded up."""
         match node:
-            case ast.Name(name):
-                return self._values.get(name, NONE)
+            case ast.Call(function, [extent, knob]) if self._is_knob(knob) and ast.unparse(function).endswith("cdiv"):
+                return extent
+            case ast.BinOp(
+                ast.BinOp(ast.BinOp(extent, ast.Add(), more), ast.Sub(), ast.Constant(1))
+                | ast.BinOp(extent, ast.Add(), ast.BinOp(more, ast.Sub(), ast.Constant(1))),
+                ast.FloorDiv(),
+                knob,
+            ) if self._is_knob(knob) and self._is_knob(more):
+                return extent
+        return None
+
+    def _note_end(self, end: ast.expr) -> None:
+        is_rest = isinstance(end, ast.BinOp) and isinstance(end.op, ast.Sub) and START in self._marks(end.right)
+        self.ends.add(ast.unparse(end.left if isinstance(end, ast.BinOp) and is_rest else end))
+
+    def _combined(self, node: ast.AST) -> Marks:
+        match node:
             case ast.Attribute(attr="dtype" | "type"):
                 return NONE
             case ast.Attribute(value, "T"):
@@ -245,10 +276,10 @@ class _Reader:
 
     def _compared(self, lower: ast.expr, upper: ast.expr) -> Marks:
         first, second = self._marks(lower), self._marks(upper)
-        if SUMMED in first | second:
+        if PARTIAL in first | second:
             raise _NotTilingError  # it counts the tiles that are not empty, say
         if first & {TILE, LANES} and not _axes(second):
-            self.ends.add(ast.unparse(upper))
+            self._note_end(upper)
         return _sum(first, second)
 
     def _arithmetic(self, node: ast.BinOp) -> Marks:
@@ -258,12 +289,12 @@ class _Reader:
         if isinstance(operator, ast.Mult) and KNOB in marks and indices:
             self.tiles |= indices
             return marks - indices - {KNOB, COUNT} | {START}
-        if isinstance(operator, ast.FloorDiv) and KNOB in first and self._is_knob(node.right):
-            return self._count(node.left)
         if isinstance(operator, ast.Add):
             return _sum(first, second)
         if not isinstance(operator, ast.Sub | ast.Mult) and marks & {START, LANES}:
             return marks | {KNOB}  # the page of a tile's start, say, which the tile may outgrow
+        if isinstance(operator, ast.FloorDiv | ast.Mod | ast.BitXor | ast.BitAnd | ast.RShift) and TILE in marks:
+            marks |= {MOVED}
         if isinstance(operator, ast.FloorDiv | ast.Mod) and indices & first:
             return marks - indices - {COUNT} | {(*index, node.lineno, node.col_offset) for index in indices}
         return marks
@@ -280,8 +311,6 @@ class _Reader:
             return frozenset({(GRID, ast.unparse(given[0]))})
         if name == "arange" and self._is_knob(given[-1]):
             return frozenset({LANES, LAST_AXIS})
-        if name == "cdiv" and self._is_knob(given[-1]):
-            return self._count(given[0])
         if name in ("load", "store") or name.startswith("atomic_"):
             return self._access(name, call, _sum(receiver, self._marks(given[0])), self._union(given[1:]))
         if name in (*SHAPED, *HINTS, *BLOCKED):
@@ -290,6 +319,9 @@ class _Reader:
             if name in BLOCKED and len(axes) > 1:
                 raise _NotTilingError
             if name in BLOCKED and axes:  # the lanes of a block pointer or a descriptor are in its block shape
+                keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+                shape = keywords.get("shape") or call.args[1]
+                self._note_end(getattr(shape, "elts", ())[min(_axes(axes))])
                 return _sum(marks, axes | {LANES})
             return marks if name in HINTS else marks | axes
         if name == "dot" and len(given) > 1:
@@ -298,10 +330,8 @@ class _Reader:
         marks = receiver | self._union(given)
         if PARTIAL in marks and name not in COMBINING:
             raise _NotTilingError  # such as an online softmax, which a first tile of only -inf turns into NaN
-        if name in COMPARING[:2] or (name in COMPARING and called is None and isinstance(call.func, ast.Name)):
-            marks = marks - {EXTREME} | ({KNOB} if SUMMED in marks else NONE)
-        if name == "where":  # it may choose between two extremes
-            marks -= self._marks(given[0]) & {EXTREME}
+        if name in ("where", "minimum", "maximum") and TILE in marks:
+            marks |= {MOVED}
         if name in BUILT_IN and called is None and isinstance(call.func, ast.Name):
             return marks
         if not _axes(marks):
@@ -313,20 +343,20 @@ class _Reader:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         written = [keywords.get("axis") or keywords.get("dim"), *call.args]
         axis = next((one.value for one in written if isinstance(one, ast.Constant) and type(one.value) is int), None)
-        if name in REDUCTIONS:
-            return self._reduced(marks, axis, "keep_dims" in keywords, EXTREME if name in COMPARING else SUMMED)
         if not is_known or name in UNFOLLOWED or (name in ACROSS_LANES and _may_cross(marks, axis)):
             raise _NotTilingError
+        if name in REDUCTIONS:
+            return self._reduced(marks, axis, "keep_dims" in keywords)
         if name == "trans" and len(call.args) <= 1:
             return _with_axes(marks, SWAPPED)
         if name in ("trans", "argmax", "argmin", *REARRANGING):
             return _with_axes(marks, {})
         return marks
 
-    def _reduced(self, marks: Marks, axis: int | None, keeps_dims: bool, kind: str = SUMMED) -> Marks:
+    def _reduced(self, marks: Marks, axis: int | None, keeps_dims: bool) -> Marks:
         axes = _axes(marks)
         if axes and _may_cross(marks, axis) and self._sees_one_tile:
-            marks |= {PARTIAL, kind}
+            marks |= {PARTIAL}
         if axis is None:
             return marks - axes - {TILE}
         left = {one if keeps_dims or one < axis else one - 1 for one in axes - {axis, LAST_AXIS}}
@@ -349,25 +379,16 @@ class _Reader:
         return inner._returns
 
     def _access(self, name: str, call: ast.Call, address: Marks, rest: Marks) -> Marks:
-        is_added_up = name.startswith("atomic_") and not _axes(rest)
-        if is_added_up and name.removeprefix("atomic_") in COMPARING:
-            rest = rest - {EXTREME} | ({KNOB} if SUMMED in rest else NONE)
+        is_added_up = name == "atomic_add" and not _axes(rest)
         self.accesses += [address, rest - {PARTIAL} if is_added_up else rest]
         self.addresses.append(address)
-        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-        place = 1 if name == "load" else 2
-        masks = [keywords["mask"]] if "mask" in keywords else call.args[place : place + 1]
+        axes, keywords = _axes(address), {keyword.arg: keyword.value for keyword in call.keywords}
+        masks = [keywords["mask"]] if "mask" in keywords else call.args[2:3]
         checked = {one.value for one in getattr(keywords.get("boundary_check"), "elts", ()) if hasattr(one, "value")}
         is_descriptor = bool(call.args) and isinstance(call.args[0], ast.List)
-        is_masked = TILE in self._union(masks) or is_descriptor or _axes(address) <= checked
-        if name == "store" and PADDED in rest and not is_masked:
-            raise _NotTilingError  # it pads its output to whole tiles, and whatever reads that may rely on their size
-        axes = _axes(address)
-        return axes | {LOADED, *[PADDED] * is_masked} if axes else NONE
-
-    def _count(self, extent: ast.expr) -> Marks:
-        self.extents.append(extent)
-        return frozenset({COUNT})
+        if not (name == "load" or TILE in self._union(masks) or is_descriptor or axes <= checked):
+            raise _NotTilingError  # it may pad its output to whole tiles, and its reader may rely on their size
+        return axes | {MOVED} if axes else NONE
 
     def _union(self, nodes: Iterable[ast.AST]) -> Marks:
         return NONE.union(*map(self._marks, nodes))
