@@ -5,19 +5,22 @@
     faster_server.py lora              the same with four adapters, at 16 streams
     faster_server.py rewrite explain   SmolLM2 with real weights at one stream, on prompts that rewrite or explain code
 
-Words with `=` go to `kexp tune`. --vllm may name a mock of the server, and --client a Python that has the real vLLM.
+All but `lossy` give each server a fixed cache, so that rivals start together. Words with `=` go to `kexp tune`.
+--vllm may name a mock of the server, and --client a Python that has the real vLLM.
 """
 
 import argparse
 import inspect
 import json
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -28,14 +31,19 @@ from kexp.bench.serving.server import reserved_port
 from kexp.config.groups import EXPERIMENTS, ConfigGroups
 from kexp.core import stats
 from kexp.core.files import read_json, write_json
+from kexp.core.serving import MAX_RATE
 from kexp.results.run import Run
+from kexp.tuning.experiment import TODAY
 from kexp.tuning.stubs import write_adapter
+from kexp.tuning.verify import KNOB
 
 GOALS = {"lossy": 1.35, "rate": 1.5, "lora": 1.12, "rewrite": 1.0, "explain": 1.0}
 TASKS = {"rewrite": "Rewrite this code, with `x` as its first argument", "explain": "Explain this code in plain words"}
 CHAT = "<|im_start|>user\n{}:\n\n{}<|im_end|>\n<|im_start|>assistant\n"  # SmolLM2's template
 LIMITS = {"ttft": ("ttft", 1000), "itl": ("token_gap", 50)}  # by vLLM's name: kexp's, and the p99 in milliseconds
 ROUNDS, START_S = 3, 600
+SMALL_CACHE, LARGE_CACHE = (["--gpu-memory-utilization=0.05", f"--kv-cache-memory-bytes={n}G"] for n in (2, 12))
+UNDER, OVER, RATE_S = 0.9, 1.2, 15  # each server is sent these multiples of its highest rate, for so long
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CLIENT = """
 import json, sys
@@ -56,12 +64,14 @@ class Scenario(NamedTuple):
 def with_random_weights(name: str, shapes: Path, folder: Path) -> Scenario:
     model = shutil.copytree(shapes, folder / "model", dirs_exist_ok=True)
     write_tokenizer(model, read_json(model / "config.json")["vocab_size"])
-    server, client = [str(model), "--load-format", "dummy"], ["--dataset-name=random", "--ignore-eos"]
+    server = [str(model), "--load-format", "dummy", *{"lossy": [], "rate": LARGE_CACHE}.get(name, SMALL_CACHE)]
+    client = ["--dataset-name=random", "--ignore-eos"]
     if name == "rate":
         limits = ", ".join(f"{ours}_p99_ms < {ms}" for ours, ms in LIMITS.values())
-        words = ["cases.rate=max", f"objective.limits=[{limits}]", "workload={input_len:[200,3800],output_len:96}"]
+        workload = "workload={samples:32,input_len:[200,3800],output_len:96}"
+        words = ["cases.rate=max", f"objective.limits=[{limits}]", workload]
         lengths = ["--random-input-len=2000", "--random-output-len=96", '--random-range-ratio={"input":0.9,"output":0}']
-        return Scenario(server, words, [*client, *lengths, "--num-prompts=128"])
+        return Scenario(server, words, [*client, *lengths])
     client += ["--random-input-len=512", "--random-output-len=64", "--num-prompts=64", "--max-concurrency=16"]
     if name == "lossy":
         return Scenario(server, ["--lossy", "budget.seconds=600"], client)
@@ -83,34 +93,70 @@ def with_real_weights(name: str, model: str, folder: Path) -> Scenario:
     words = [f"workload.file={folder / 'prompts.jsonl'}", "workload.output_len=192", "workload.sampling.temperature=0"]
     client = ["--dataset-name=sharegpt", f"--dataset-path={folder / 'sharegpt.json'}", "--sharegpt-output-len=192"]
     load = [f"--num-prompts={len(prompts)}", "--max-concurrency=1"]
-    return Scenario([model], [*words, "cases.concurrency=1"], [*client, *load])
+    return Scenario([model, *SMALL_CACHE], [*words, "cases.concurrency=1"], [*client, *load])
 
 
-def confirm(
-    command: list[str], port: int, scenario: Scenario, loads: list[list[str]], python: str, folder: Path
-) -> list[dict]:
-    """Starts the server, and returns for each load the medians of its rounds but the first, which warms up."""
-    folder.mkdir(exist_ok=True)
-    address = ["--host=127.0.0.1", "--port", str(port)]
-    common = ["vllm", "bench", "serve", *address, "--model", scenario.server[0], "--temperature=0", "--disable-tqdm"]
-    common += ["--ready-check-timeout-sec=0", "--save-result", f"--result-dir={folder}", *scenario.client]
-    rounds = [load for load in loads for _ in range(1 + ROUNDS)]
-    calls = [[*common, *load, f"--seed={n}", f"--result-filename={n}.json"] for n, load in enumerate(rounds)]
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen([*command, *address], stdout=log, stderr=log, start_new_session=True)
-        try:
-            wait_until_ready(server, port)
-            subprocess.run([python, "-c", CLIENT, json.dumps(calls)], stdout=log, stderr=log, check=True)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGTERM)
-            server.wait()
+@contextmanager
+def serving(commands: dict[str, list[str]], folder: Path) -> Iterator[dict[str, int]]:
+    """Starts the servers together, and yields their ports."""
+
+    def stop(server: subprocess.Popen) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGTERM)
+        server.wait()
+
+    with ExitStack() as stack:
+        ports, servers = {side: stack.enter_context(reserved_port()) for side in commands}, {}
+        for side, command in commands.items():
+            log = stack.enter_context((folder / f"{side}.log").open("w"))
+            words = [*command, *LARGE_CACHE, "--host=127.0.0.1", "--port", str(ports[side])]
+            servers[side] = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True)
+            stack.callback(stop, servers[side])
+        for side, server in servers.items():
+            wait_until_ready(server, ports[side])
+        yield ports
+
+
+def bench(rounds: list[tuple[int, list[str]]], scenario: Scenario, python: str, folder: Path) -> list[dict]:
+    """Returns the result of `vllm bench serve` for each port and load."""
+    common = ["vllm", "bench", "serve", "--host=127.0.0.1", "--model", scenario.server[0], "--temperature=0"]
+    common += ["--disable-tqdm", "--ready-check-timeout-sec=0", "--save-result", f"--result-dir={folder}"]
+    calls = [
+        [*common, *scenario.client, f"--port={port}", *load, f"--seed={n}", f"--result-filename={n}.json"]
+        for n, (port, load) in enumerate(rounds)
+    ]
+    with (folder / "client.log").open("w") as log:
+        subprocess.run([python, "-c", CLIENT, json.dumps(calls)], stdout=log, stderr=log, check=True)
     results = [read_json(folder / f"{number}.json") for number in range(len(rounds))]
     if any(one["completed"] < one["num_prompts"] for one in results):
-        sys.exit(f"requests failed: see {folder / 'log'}")
-    names = ["output_throughput", *(f"p99_{name}_ms" for name in LIMITS)]
-    kept = (results[first + 1 : first + 1 + ROUNDS] for first in range(0, len(rounds), 1 + ROUNDS))
-    return [{name: round(median(one[name] for one in own), 1) for name in names} for own in kept]
+        sys.exit(f"requests failed: see {folder / 'client.log'}")
+    return results
+
+
+def confirm_speed(ports: dict[str, int], scenario: Scenario, python: str, folder: Path) -> float:
+    """Returns the gain in tokens a second, from the medians of rounds in turns. The first round warms up."""
+    results = bench([(port, []) for port in ports.values()] * (1 + ROUNDS), scenario, python, folder)
+    before, after = ([one["output_throughput"] for one in results[first::2]] for first in (2, 3))
+    print(f"  tokens a second: today {list(map(round, before))}, serve.sh {list(map(round, after))}")
+    return median(after) / median(before)
+
+
+def confirm_rate(ports: dict[str, int], scenario: Scenario, python: str, folder: Path) -> float:
+    """Returns the least gain that the rounds allow: the new server's best rate over today's first failure."""
+    (standing,) = Run.read(folder / "out/verify/run").standings.values()
+    highest = {trial.config[KNOB] != TODAY: trial.metrics[MAX_RATE] for trial in standing.latest.values()}
+    loads = [(side, share * highest[side != TODAY]) for side in ports for share in (UNDER, OVER)]
+    loads.append((TODAY, UNDER * highest[True] / GOALS["rate"]))
+    rounds = [(ports[side], [f"--request-rate={rate}", f"--num-prompts={RATE_S * rate:.0f}"]) for side, rate in loads]
+    results = bench([*((port, ["--num-prompts=16"]) for port in ports.values()), *rounds], scenario, python, folder)
+    met, broken = [0.0], [math.inf]
+    for (side, rate), result in zip(loads, results[len(ports) :], strict=True):
+        p99s = {name: round(result[f"p99_{name}_ms"]) for name in LIMITS}
+        is_met = all(p99s[name] < ms for name, (_, ms) in LIMITS.items())
+        print(f"  {side} at {rate:.2f} requests a second: p99 {p99s} ms, {'within' if is_met else 'past'} the limits")
+        if is_met != (side == TODAY):
+            (met if is_met else broken).append(rate)
+    return max(met) / min(broken)
 
 
 def wait_until_ready(server: subprocess.Popen, port: int) -> None:
@@ -133,18 +179,8 @@ def measure(name: str, words: list[str], options: argparse.Namespace) -> None:
     today, script = [options.vllm, "serve", *scenario.server], folder / "tuned/serve.sh"
     if options.only != "confirm":
         own, began = ["--to", str(script.parent), f"out={folder / 'out'}", "tracking.enabled=false"], time.monotonic()
-        tune = [
-            sys.executable,
-            "-m",
-            "kexp",
-            "tune",
-            f"--hardware={options.hardware}",
-            *own,
-            *scenario.kexp,
-            *words,
-            "--",
-            *today,
-        ]
+        own += [f"--hardware={options.hardware}", *scenario.kexp, *words]
+        tune = [sys.executable, "-m", "kexp", "tune", *own, "--", *today]
         status = subprocess.run(tune, stdout=sys.stderr).returncode
         seconds, runs = time.monotonic() - began, map(Run.read, folder.glob("out/search*/run"))
         measured = {trial.config for run in runs for trial in run.trials if trial.ok}
@@ -152,21 +188,9 @@ def measure(name: str, words: list[str], options: argparse.Namespace) -> None:
     print(script.read_text(), flush=True)
     if options.only == "tune" or "unchanged" in script.read_text():
         return
-    loads: list[list[str]] = [[]]
-    if name == "rate":  # both servers at today's highest rate, and at the new one
-        (standing,) = Run.read(folder / "out/verify/run").standings.values()
-        rates = [trial.metrics["max_rate_per_s"] for trial in standing.latest.values()]
-        loads = [[f"--request-rate={rate}"] for rate in rates if rate]
-        print(f"{name}: the highest rates are {rates}, and the goal is {GOALS[name]}x")
-    sides = {"today": today, "new": [str(script)]}
-    with reserved_port() as port:
-        before, after = (
-            confirm(one, port, scenario, loads, options.client, folder / side) for side, one in sides.items()
-        )
-    for load, old, new in zip(loads, before, after, strict=True):
-        print(f"{name} {' '.join(load)}\n  today:    {old}\n  serve.sh: {new}")
-        if not load:
-            print(f"  {new['output_throughput'] / old['output_throughput']:.3f}x, and the goal is {GOALS[name]}x")
+    with serving({TODAY: today, "serve.sh": [str(script)]}, folder) as ports:
+        gain = (confirm_rate if name == "rate" else confirm_speed)(ports, scenario, options.client, folder)
+    print(f"{name}: {gain:.3f}x by `vllm bench serve`, and the goal is {GOALS[name]}x", flush=True)
 
 
 def main() -> None:

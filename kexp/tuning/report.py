@@ -8,6 +8,7 @@ from typing import Any
 
 from kexp.core import stats
 from kexp.core.point import Point, format_pairs
+from kexp.core.serving import MAX_RATE
 from kexp.core.trial import Trial
 from kexp.engines.dense.file import FOLDER as DENSE_FOLDER
 from kexp.engines.plan import TableRequirement, Used
@@ -200,7 +201,8 @@ def verdict(verification: Verification, has_flags: bool) -> Iterator[Block]:
 def _curve_cells(trial: Trial) -> dict[str, str]:
     """Returns one point of the curve of throughput against latency."""
     metrics = trial.metrics or Point()
-    return {name: f"{metrics[name]:,.1f}" for name in ("requests_per_s", *USUAL_METRICS) if name in metrics}
+    rate = MAX_RATE if MAX_RATE in metrics else "requests_per_s"
+    return {name: f"{metrics[name]:,.1f}" for name in (rate, *USUAL_METRICS) if name in metrics}
 
 
 def other_backends(tuned: Sequence[TableRequirement], was_raced: bool) -> Iterator[Note]:

@@ -310,6 +310,7 @@ def test_the_highest_rate_is_searched_and_raced_as_any_objective(tune):
     limit = "objective.limits=[latency_p50_ms < 75]"  # today's replies take 75 ms at any rate, and the rival's 33
     said = tune(["fast"], "cases.rate=max", limit, "engine.levers.short_steps=null", "workload.samples=8")
     assert script() == " --pace-a 0.4 " and "the new server meets all, and today's breaks" in said
+    assert "max_rate_per_s" in said
 
 
 def test_a_lossy_lever_is_named_and_tried_only_on_request(tune):
