@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kexp.bench.serving.bench import SEARCH_ROUNDS
 from kexp.core import events
 from kexp.core.point import Config, Point
+from kexp.core.processes import usable_cores
 from kexp.core.stats import UNMEASURED_STARTS
 from kexp.core.trial import Trial
 from kexp.engines.plan import TableRequirement
@@ -19,9 +20,11 @@ from kexp.tuning import climb
 from kexp.tuning.experiment import gpu_sets, serving_experiment, side_by_side
 from kexp.tuning.levers import Move
 from kexp.tuning.request import TuneRequest
+from kexp.tuning.script import Edit
 from kexp.tuning.stages import run_servers, with_status
 
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
+THREADS = "OMP_NUM_THREADS"
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
 CLEAR_GAIN = 1.1 * UNMEASURED_STARTS  # a gain that a race can prove with no second start of today's server
@@ -81,8 +84,12 @@ def search(
     began, sharing, sets = time.monotonic(), side_by_side(request, moves), gpu_sets(request)
     if sharing or any(move.limits for move in moves):
         count, edits = sharing or (sets, [])
+        if sharing and not request.line.variable(THREADS):
+            # With a thread for every core each, five servers took 32 s to load one adapter.
+            share = {THREADS: str(max(1, usable_cores() // count))}
+            edits = [*edits, Edit("they then share the cores", variables=share)]
         for edit in edits:
-            events.status(f"The search's servers have {edit}. The race's have your own memory.")
+            events.status(f"The search's servers have {edit}. The race's do not.")
         stage, found = _search(request.with_edits(edits), "search_together", moves, requirements, seconds, count)
         if not (found.failure and found.failure.startswith(FAILED)):
             return stage, found
@@ -102,7 +109,7 @@ def _search(
     folder = (request.folder / name).absolute()
     experiment, _ = serving_experiment(request, folder, moves, requirements)
     experiment["engine"] |= {"starts_at_once": at_once, "spread": gpu_sets(request)}
-    # The race is this search's finals. With these limits its own start no server, and so need none of its time.
+    # The race is this search's finals. With these limits its own measure nothing, and so need none of its time.
     experiment["timing"] = {"max_rounds": SEARCH_ROUNDS, "max_starts": 1}
     experiment["strategy"] = {"source": climb.__name__, "live": sorted({move.knob for move in moves if move.limits})}
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}

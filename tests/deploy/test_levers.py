@@ -227,11 +227,16 @@ def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (4, [Edit("they fit", ("--small",))]))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     said = tune(FLAGS)
     assert script() == " --pace-a 0.4 " and "no such back end" in said
     searched = [{"--pace-a", "--pace-b", "--broken"} & set(words) for words in starts() if "--small" in words]
     assert sorted(map(sorted, searched)) == [[], ["--broken"], ["--pace-a"], ["--pace-b"]]
     assert "--small" not in starts()[-1]
+    search, race = (Path(f"out/{name}.yaml").read_text() for name in ("search_together/search", "verify/verify"))
+    assert "OMP_NUM_THREADS" in search and "OMP_NUM_THREADS" not in race
+    reports = [json.loads(path.read_text()) for path in Path("out/search_together").rglob("report.json")]
+    assert {one["phase"] for report in reports for one in report["measurements"]} == {"search"}
 
 
 def test_the_races_servers_start_together_where_the_command_leaves_room(tune, monkeypatch):

@@ -146,8 +146,9 @@ class ServingBench:
         down = [config for config in lacking if config not in self._fleet]
         trials: list[Trial] = []
         is_whole = all(len(own) == self._search_rounds for own in searched)  # a loser moves up if the leaders fail
-        is_dear = down or case.get("rate") == "max"
-        if is_first and is_dear and is_whole and not self._experiment.method.rounds:
+        method = self._experiment.method
+        wants_no_more = method.max_starts == 1 and method.max_rounds <= self._search_rounds
+        if is_first and (down or case.get("rate") == "max" or wants_no_more) and is_whole and not method.rounds:
             trials = [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
             if not self._needs_start(case, trials):
                 return self._with_start_noise(case, trials)
