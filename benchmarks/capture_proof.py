@@ -117,8 +117,8 @@ def report_hybrid(folder, before, after):
 
     work = folder / "work"
     print(f"  capture: {sum(path.stat().st_size for path in (work / 'captured').rglob('*')) / 2**30:.2f} GiB")
-    table = next(block for block in BatchResult.read(work).findings if "budget (s)" in block.get("columns", ()))
-    searched = {row[0] for row in table["rows"] if row[2].isdigit() and row[3] not in ("-", 1)}
+    table = next(block for block in BatchResult.read(work).findings if "search" in block.get("columns", ()))
+    searched = {row[0] for row in table["rows"] if row[2].startswith("nearest") and row[3] not in ("-", 1)}
     heavy = {name for name, share in before["triton"].items() if share > 0.02}
     print(f"  of {len(heavy)} kernels with over 2%, these got no search: {sorted(heavy - searched) or 'none'}")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from kexp.core.point import Case, Config, Point
 from kexp.core.serving import Serving
@@ -90,8 +90,8 @@ class Search:
     """The Python file or module of a strategy that is not shipped."""
     settings: Point = field(default_factory=Point)
     """The keyword arguments of that strategy."""
-    is_own_only: bool = False
-    """Whether it ends after a captured kernel's own configs. A later search resumes from there."""
+    ends_after: Literal["own configs", "seeds"] | None = None
+    """How far one stage of a captured kernel's search goes. The next stage resumes from there."""
 
     @property
     def is_guided(self) -> bool:

@@ -84,14 +84,15 @@ def _is_of_a_capture(job: Job) -> bool:
 def _precompile(job: Job, folder: Path) -> None:
     experiment = job.experiment
     is_resumed = (folder / layout.JOURNAL).exists() and not job.fresh
-    if is_resumed or experiment.search.strategy == "autotune":
+    if (is_resumed and experiment.search.ends_after != "seeds") or experiment.search.strategy == "autotune":
         return
     with locked(folder), KernelBench(experiment, folder / layout.LOG, keep=True) as bench:
         try:
             plan = Plan(experiment, bench, job.tables)
             configs = list(islice(plan.problem.for_strategies.shuffled(random.Random(0)), MOST_PRECOMPILED + 1))
             will_try_all = len(configs) <= min(MOST_PRECOMPILED, plan.budget) and not experiment.search.configs
-            configs = [*plan.seeds[: plan.budget], *(configs if will_try_all else ())]
+            configs = [*list(dict.fromkeys(plan.seeds))[: plan.budget], *(configs if will_try_all else ())]
+            configs = [config for config in configs if not (is_resumed and config in plan.own)]
             bench.queue_builds({config: cases for one in configs for config, cases in plan.trials_for(one).items()})
         except KexpError as error:  # caught in here, so that the bench keeps its worker for the next job
             logger.debug("%s was not precompiled: %s", folder.name, error)

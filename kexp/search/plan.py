@@ -13,11 +13,13 @@ from kexp.core.manifest import Row
 from kexp.core.point import Case, Config, Point, flatten
 from kexp.core.protocols import Bench, CaseFacts
 from kexp.core.space import Problem, Space
+from kexp.search.geometry import Knobs
 from kexp.tables.table import GivenTables, Table
 
 GUIDED_CAP = 400  # configs, where a guided search has no budget and never sees its gains end
 DERIVED_CAP = 32  # the same beyond a kernel's own, in a derived space: two rounds of 16 cores, for each of many kernels
 FIRST_ROUND = 16  # configs from which a guided search starts; a kernel with fewer gets their nearest neighbours too
+FEWEST_NEAREST = 4  # beside a winner, all of whose neighbours may be the kernel's own
 IDLE_SAMPLE = 128
 
 
@@ -48,15 +50,15 @@ class Plan:
         earlier_winners = self._seeds(tables.warm_start) if tables.warm_start else []
         self.is_guided = experiment.search.is_guided
         usable, ruled_out = self._space_seeds() if self.is_guided else ([], 0)
-        nearest = self._nearest_derived(facts) if self.is_guided else []
+        nearest = self._nearest_derived(facts, earlier_winners) if self.is_guided else []
         self.seeds = self.own + earlier_winners + usable + nearest
         self.trusted_seeds = self.seeds if earlier_winners or len(usable) >= ruled_out else []
         """A search that can hardly beat these stops early. A space's seeds cover the cases only together."""
         everything = self.problem.for_strategies.space.size + len(self.rows)  # incumbents may lie outside the space
         cap = DERIVED_CAP if experiment.derived_space else GUIDED_CAP
         self.budget = experiment.search.max_configs or len(self.own) + (cap if self.is_guided else everything)
-        if experiment.search.is_own_only:
-            self.budget = min(self.budget, len({*self.own, *self.incumbents}))
+        if end := experiment.search.ends_after:
+            self.budget = min(self.budget, len({*self.incumbents, *(self.seeds if end == "seeds" else self.own)}))
         if tables.retimed:
             pairs = {
                 row.case: CaseFacts(allowed=tuple(filter(None, (row.retimed, row.incumbent, *row.own))))
@@ -105,10 +107,15 @@ class Plan:
             if config and problem.space.is_whole(config) and problem.allows(config, row.case)
         )
 
-    def _nearest_derived(self, facts: Mapping[Case, CaseFacts]) -> list[Config]:
+    def _nearest_derived(self, facts: Mapping[Case, CaseFacts], winners: Sequence[Config]) -> list[Config]:
+        """Returns the derived configs nearest to the winners, or while there are none, to any of the kernel's own."""
         by_distance = chain.from_iterable(zip_longest(*(known.derived for known in facts.values())))
         usable = (c for c in dict.fromkeys(by_distance) if c and c not in self.own and self.problem.is_usable(c))
-        return list(islice(usable, max(0, FIRST_ROUND - len(self.own))))
+        if not winners:
+            return list(islice(usable, max(0, FIRST_ROUND - len(self.own))))
+        beside = set(chain.from_iterable(map(Knobs(self.problem.space.knobs).neighbours, winners)))
+        ranked = sorted(usable, key=lambda c: (c not in beside, min(len(c.items() - won.items()) for won in winners)))
+        return ranked[: min(FIRST_ROUND, max(FEWEST_NEAREST, len(beside.intersection(ranked))))]
 
     def _incumbent(self, case: Case, key: Point, facts: CaseFacts) -> Config | None:
         space = self.problem.space

@@ -23,7 +23,7 @@ from kexp.results.run import Run
 from kexp.runner.identity import new_manifest
 from kexp.runner.loop import Runner
 from kexp.search.interface import SearchSpace
-from kexp.search.plan import DERIVED_CAP, Plan
+from kexp.search.plan import DERIVED_CAP, FEWEST_NEAREST, Plan
 from kexp.search.strategies import shuffled, strategy_maker
 from kexp.tables.table import Entry, GivenTables, Rule, Table
 
@@ -211,10 +211,10 @@ class Captured(FakeBench):
         self.confirmed.append((case["M"], config["B"]))
         return Trial(case, config, Status.WRONG, error="planted") if self.confirmed[-1] in self.wrong else None
 
-    def tune(self, **search):
+    def tune(self, warm_start=None, **search):
         kernel, cases = Kernel("k", "k", is_capture=True), (Point(M=0), Point(M=1))
         experiment = Experiment(Hardware("test"), kernel, Space(), cases, search=Search(**search))
-        plan = Plan(replace(experiment, derived_space=DerivedSpace({})), self, GivenTables())
+        plan = Plan(replace(experiment, derived_space=DerivedSpace({})), self, GivenTables(warm_start=warm_start))
         with Journal(Path("trials.jsonl"), self.timer) as journal:
             Runner(plan, self, strategy_maker(experiment.search)(plan.problem, 0), journal).run()
         new_manifest(plan, self).write(Path("run.json"))
@@ -257,8 +257,14 @@ def test_a_derived_search_starts_with_the_kernels_own_configs_and_is_short():
 
 def test_a_search_can_end_after_the_kernels_own_configs_and_go_on_later():
     bench = Captured([*OWN_TIMES, (10, 80)])
-    assert outcomes(bench.tune(is_own_only=True)) == [(1, 1, 1.0), (2, 2, 1.0)]
+    assert outcomes(bench.tune(ends_after="own configs")) == [(1, 1, 1.0), (2, 2, 1.0)]
     assert outcomes(bench.tune()) == [(1, 3, 2.0), (2, 2, 1.0)]
+
+
+def test_the_second_stage_tries_what_is_beside_the_winner_and_no_more():
+    run = Captured([*OWN_TIMES, *[(50, 50)] * 40]).tune(table_of(30), ends_after="seeds")
+    tried = list(dict.fromkeys(trial.config["B"] for trial in run.trials))
+    assert tried[:4] == [0, 1, 2, 30] and {29, 31} <= set(tried) and len(tried) == 4 + FEWEST_NEAREST
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from kexp.report.text import for_terminal
 from kexp.tuning.program import report
 from kexp.tuning.program.agreement import printed
 from kexp.tuning.program.breakdown import Breakdown, Work
-from kexp.tuning.program.kernels import LEAST_CONFIGS, LEAST_S, TYPICAL_USE, divide
+from kexp.tuning.program.kernels import LEAST_S, TYPICAL_USE, divide, worthy
 from kexp.tuning.program.race import BUSY, WALL, Advice, ProgramRace
 from kexp.tuning.program.starts import Start
 
@@ -55,9 +55,10 @@ def test_kinds_of_kernel(name, work):
 
 def test_the_budget_follows_the_shares():
     shares = {"small": 0.021, "large": 0.6, "medium": 0.3, "negligible": 0.01, "unused": 0}
-    allotted = divide(shares, (LEAST_S + 45) * TYPICAL_USE, cores=15)
-    assert list(allotted.items()) == [("large", (30, 300)), ("medium", (15, 150)), ("small", (LEAST_S, LEAST_CONFIGS))]
-    assert divide({"a": 0.5, "b": 0.5}, -10, cores=15) == dict.fromkeys("ab", (LEAST_S, LEAST_CONFIGS))
+    assert worthy(shares) == ["large", "medium", "small"]
+    assert list(divide(shares, 45 * TYPICAL_USE).items()) == [("large", 30), ("medium", 15)]
+    assert divide(shares, 2 * LEAST_S * TYPICAL_USE) == {"large": 2 * LEAST_S}
+    assert list(divide(shares, 1000)) == worthy(shares) and divide(shares, -10) == {}
 
 
 def start(name, triton_us, idle_us=0, steps=20, gradient=(1.0, 2.0), output=""):

@@ -1,7 +1,8 @@
-"""Runs a capture's experiments in two stages, of which the second resumes the first.
+"""Runs a capture's experiments in up to three stages, each of which resumes the last.
 
 The first tries only what Triton's autotuner would, on every core. The unpinned program then finds its configs in
-Triton's cache, where it would have compiled them one at a time. The second searches the kernels that hold the time.
+Triton's cache, where it would have compiled them one at a time. The second tries the neighbours of each winner, for all
+the kernels that hold the time at once. The third gives any time that is left to the largest.
 """
 
 import time
@@ -10,13 +11,15 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from kexp.config.batch import NamedJob, load_batch
 from kexp.config.experiment_files import COMMON
 from kexp.config.job import Job
 from kexp.config.request import BatchRequest, Override, Overrides
 from kexp.core import events
+from kexp.core.point import without_none
+from kexp.engines.loader import read_table
 from kexp.results.batch import BatchKind, BatchResult
 from kexp.runner.batch import run_batch
 from kexp.runner.command import start_device_early
@@ -27,7 +30,7 @@ from kexp.tuning.stages import RUNS
 CAPTURED = "captured"
 NEGLIGIBLE = 0.02  # of the Triton time
 SAFETY = 0.9  # a share is a measurement, so one that is just under the line may be over it
-LEAST_S, LEAST_CONFIGS = 4.0, 16  # one round of compiles on a typical host
+LEAST_S = 12  # in less time than two rounds of slow compiles, a search learns nothing
 COMPILE_S = 1.5  # of one config, on one core
 TYPICAL_USE = 0.8  # of a job's time: it keeps a quarter for finals that need less, and may run out of configs
 
@@ -40,31 +43,30 @@ class CapturedKernel(NamedTuple):
 
 
 class Allotment(NamedTuple):
-    """A kernel's search ends with whichever of the two runs out first."""
+    """A kernel's search ends with whichever of its limits it reaches first."""
 
-    seconds: float
-    configs: int
-    """Beyond those that have been tried."""
-
-
-def divide(shares: Mapping[str, float], seconds: float, cores: int) -> dict[str, Allotment]:
-    """Divides the time among the kernels that are worth a search, by their shares. The largest comes first."""
-    worthy = sorted((name for name in shares if shares[name] >= SAFETY * NEGLIGIBLE), key=shares.__getitem__)
-    left_s, allotted = seconds / TYPICAL_USE, {}
-    for place, name in enumerate(worthy):
-        fair_s = left_s * shares[name] / sum(map(shares.__getitem__, worthy[place:]))
-        allotted[name] = Allotment(
-            round(max(LEAST_S, fair_s), 1), max(LEAST_CONFIGS, round(fair_s * cores / COMPILE_S))
-        )
-        left_s -= allotted[name].seconds
-    return dict(reversed(allotted.items()))
+    ends_after: Literal["own configs", "seeds"] | None = None
+    seconds: float | None = None
+    configs: int | None = None
+    table: Path | None = None
+    """The table of the stage before, beside whose winners it starts."""
 
 
-def run_kernels(request: ProgramRequest, budgets: Mapping[str, Mapping[str, Any]], *keys: str) -> BatchResult:
-    """Runs the named experiments, each with its own `budget:`. With an empty one, only the kernel's own configs run.
+def worthy(shares: Mapping[str, float]) -> list[str]:
+    """Returns the kernels that are worth a search, the largest first."""
+    return sorted((name for name in shares if shares[name] >= SAFETY * NEGLIGIBLE), key=lambda name: -shares[name])
 
-    No worker is left to hold the GPU's memory.
-    """
+
+def divide(shares: Mapping[str, float], seconds: float) -> dict[str, float]:
+    """Divides the time by their shares, among as many of the largest kernels as can each have enough."""
+    names, seconds = worthy(shares), seconds / TYPICAL_USE
+    while names and seconds * shares[names[-1]] < LEAST_S * sum(map(shares.__getitem__, names)):
+        names.pop()
+    return {name: round(seconds * shares[name] / sum(map(shares.__getitem__, names)), 1) for name in names}
+
+
+def run_kernels(request: ProgramRequest, budgets: Mapping[str, Allotment], *keys: str) -> BatchResult:
+    """Runs the named experiments, and leaves no worker to hold the GPU's memory."""
     captured, runs = request.folder / CAPTURED, request.folder.absolute() / RUNS
     if not budgets:
         return BatchResult(runs, BatchKind.SUITE, {})
@@ -84,7 +86,7 @@ def _as_progress(event: events.Message | events.Progress) -> None:
     events.emit(event)
 
 
-def _run(request: BatchRequest, budgets: Mapping[str, Mapping[str, Any]], listener: events.Listener) -> BatchResult:
+def _run(request: BatchRequest, budgets: Mapping[str, Allotment], listener: events.Listener) -> BatchResult:
     started = time.monotonic()
     start_device_early(request.overrides)
     batch = load_batch(request)
@@ -93,9 +95,13 @@ def _run(request: BatchRequest, budgets: Mapping[str, Mapping[str, Any]], listen
     return run_batch(replace(batch, kind=BatchKind.SUITE, jobs=named), listener, started)
 
 
-def _with_budget(job: Job, budget: Mapping[str, Any]) -> Job:
+def _with_budget(job: Job, allotted: Allotment) -> Job:
     """A lower budget that the user has given, in the kernel's file or on the command line, still holds."""
-    search, given = replace(job.experiment.search, is_own_only=not budget), job.composed["budget"]
-    budget = {**given, **{key: min(value, given.get(key) or value) for key, value in budget.items()}}
-    search = replace(search, max_configs=budget["configs"] or search.max_configs, max_seconds=budget["seconds"])
-    return replace(job, experiment=replace(job.experiment, search=search), composed={**job.composed, "budget": budget})
+    search, given, tables = job.experiment.search, job.composed["budget"], job.tables
+    own = without_none({"seconds": allotted.seconds, "configs": allotted.configs})
+    budget = {**given, **{key: min(value, given.get(key) or value) for key, value in own.items()}}
+    limits = {"max_configs": budget["configs"] or search.max_configs, "max_seconds": budget["seconds"]}
+    if allotted.table and not tables.warm_start:
+        tables = tables._replace(warm_start=read_table(allotted.table))
+    experiment = replace(job.experiment, search=replace(search, ends_after=allotted.ends_after, **limits))
+    return replace(job, experiment=experiment, tables=tables, composed={**job.composed, "budget": budget})

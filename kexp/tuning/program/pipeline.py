@@ -28,7 +28,7 @@ from kexp.results.export import replace_file
 from kexp.results.run import Run
 from kexp.tracking.tracker import start_tracker, track
 from kexp.tuning.program import report, starts
-from kexp.tuning.program.kernels import CAPTURED, CapturedKernel, divide, run_kernels
+from kexp.tuning.program.kernels import CAPTURED, COMPILE_S, Allotment, CapturedKernel, divide, run_kernels, worthy
 from kexp.tuning.program.race import Advice, ProgramRace
 from kexp.tuning.program.request import ProgramRequest
 from kexp.tuning.program.starts import ProgramError, Start
@@ -36,9 +36,9 @@ from kexp.tuning.stages import show, with_jobs
 
 PINS, UNFINISHED, MISSES = "raced", "unfinished", "misses.jsonl"
 BUDGET_S = 110
-SEARCH_SHARE = 0.4  # of the time of all else, which the search gets by default where starts are slow
+SEARCH_SHARE = 0.25  # of the time of all else, which the search gets by default where starts are slow
 SPARE_CORES = 8  # with so many, logging the runs does not slow the starts of the race
-CLOSING_S = 8  # the search's own start, and the report
+CLOSING_S = 8  # the last stage's own start, and the report
 
 
 def tune_program(request: ProgramRequest) -> BatchResult:
@@ -87,7 +87,7 @@ class ProgramTuning:
         ]
         # A job that logged itself would keep back a quarter of its time for that.
         keys = ["tracking.enabled=false", *(["hardware=cpu"] if first.most("is_interpreted") else [])]
-        own: dict[str, dict[str, float]] = {kernel.name: {} for kernel in kernels if kernel.own_configs > 1}
+        own = {kernel.name: Allotment("own configs") for kernel in kernels if kernel.own_configs > 1}
         self._add(run_kernels(request, own, *keys))
 
         probe, unpinned = self._profile(first)
@@ -95,7 +95,7 @@ class ProgramTuning:
         profile = race.breakdown(race.unpinned)
         shown = [*show(report.where_time_goes(race, probe))]
         shares = {kernel.name: profile.share(kernel.function) for kernel in kernels}
-        seconds = self._search(shares, self._search_s(unpinned), keys)
+        seconds = self._search(shares, time.monotonic() + self._search_s(unpinned), keys)
 
         runs = [run for run in self._result.runs if run.results and run.manifest.finished]
         pins = _write_pins(request.folder / PINS, runs)
@@ -140,21 +140,24 @@ class ProgramTuning:
             start = starts.start(self._request, "unpinned_1", probe, {})
         return probe, _require_steps(start)
 
-    def _search(self, shares: Mapping[str, float], seconds: float, keys: Sequence[str]) -> dict[str, float]:
-        """Searches the kernels that hold the time, and returns the seconds that each was allowed."""
-        allotted, tried = divide(shares, seconds, usable_cores()), {r.name: r.configs_tried for r in self._result.runs}
-        # A suite queues the first builds of its new jobs at once, and a resumed job would wait behind them.
-        budgets = {
-            name: {"seconds": allotted[name].seconds, "configs": tried.get(name, 1) + allotted[name].configs}
-            for name in sorted(allotted, key=tried.__contains__)
-        }
+    def _search(self, shares: Mapping[str, float], until: float, keys: Sequence[str]) -> dict[str, float]:
+        """Searches the kernels that hold the time. Returns the seconds that each had beyond its nearest configs."""
         logs_ahead = self._request.is_tracked and usable_cores() >= SPARE_CORES
         if logs_ahead:
             start_tracker()  # its imports pass during the search
-        self._add(run_kernels(self._request, budgets, *keys))
+        tables = {run.name: run.folder / layout.TABLE for run in self._result.runs if run.results}
+        nearest = {name: Allotment("seeds", table=tables.get(name)) for name in worthy(shares)}
+        self._add(run_kernels(self._request, nearest, *keys))
+        tried = {run.name: run.configs_tried for run in self._result.runs if run.results}
+        seconds = divide({name: shares[name] for name in nearest if name in tried}, until - time.monotonic())
+        further = {
+            name: Allotment(seconds=own, configs=tried[name] + round(own * usable_cores() / COMPILE_S))
+            for name, own in seconds.items()
+        }
+        self._add(run_kernels(self._request, further, *keys))
         for run in self._result.runs if logs_ahead else ():
             start_tracker().start_logging(run.folder)
-        return {name: own.seconds for name, own in allotted.items()}
+        return dict.fromkeys(nearest, 0.0) | seconds
 
     def _search_s(self, unpinned: Start) -> float:
         """Returns what is left of the budget, less two more starts. Those find their configs compiled."""

@@ -65,12 +65,13 @@ def kernels(
     for function, time_us in sorted(before.triton.items(), key=lambda item: -item[1]):
         names = [kernel.name for kernel in captured if kernel.function == function]
         tried = sum(by_name[name].configs_tried for name in names if name in by_name)
-        search_s = sum(seconds.get(name, 0) for name in names)
+        further_s = sum(seconds.get(name, 0) for name in names)
+        search = f"nearest, and {further_s:.0f} s more" if further_s else "nearest" if seconds.keys() & names else "-"
         records.append(
             {
                 "kernel": function,
                 "share": f"{before.share(function):.1%}",
-                "budget (s)": f"{search_s:.0f}" if search_s else "-" if names else "not captured",
+                "search": search if names else "not captured",
                 "configs tried": tried or "-",
                 "unpinned (us)": f"{time_us:,.1f}",
                 "pinned (us)": f"{after[function]:,.1f}" if after.get(function) else "",
@@ -79,7 +80,7 @@ def kernels(
         )
     yield Heading("The kernels")
     yield Grid.of(records)
-    if any(record["budget (s)"] == "-" for record in records):
+    if any(record["search"] == "-" for record in records):
         yield Note(
             f"A kernel with under {NEGLIGIBLE:.0%} of the Triton time gets no search beyond its author's configs."
         )
