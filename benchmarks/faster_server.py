@@ -1,11 +1,12 @@
-"""What `kexp tune -- vllm serve` gains from cold caches, each gain confirmed by `vllm bench serve` on serve.sh.
+"""What `kexp tune -- vllm serve` gains, each gain confirmed by `vllm bench serve` on serve.sh.
 
     faster_server.py lossy             Llama 8B's shapes with --lossy, at 16 streams, in 10 minutes
     faster_server.py rate              the same without --lossy: the highest rate of mixed prompts within two limits
     faster_server.py lora              the same with four adapters, at 16 streams
     faster_server.py rewrite explain   SmolLM2 with real weights at one stream, on prompts that rewrite or explain code
 
-All but `lossy` give each server a fixed cache, so that rivals start together. Words with `=` go to `kexp tune`.
+The first starts from cold caches, which the others share. All but `lossy` give each server a fixed cache, so that
+rivals start together. Words with `=` go to `kexp tune`.
 --vllm may name a mock of the server, and --client a Python that has the real vLLM.
 """
 
@@ -62,7 +63,7 @@ class Scenario(NamedTuple):
 
 
 def with_random_weights(name: str, shapes: Path, folder: Path) -> Scenario:
-    model = shutil.copytree(shapes, folder / "model", dirs_exist_ok=True)
+    model = shutil.copytree(shapes, folder.with_name("model"), dirs_exist_ok=True)
     write_tokenizer(model, read_json(model / "config.json")["vocab_size"])
     server = [str(model), "--load-format", "dummy", *{"lossy": [], "rate": LARGE_CACHE}.get(name, SMALL_CACHE)]
     client = ["--dataset-name=random", "--ignore-eos"]
@@ -171,7 +172,9 @@ def wait_until_ready(server: subprocess.Popen, port: int) -> None:
 def measure(name: str, words: list[str], options: argparse.Namespace) -> None:
     folder = options.to.absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
-    os.environ.update(QUIET, VLLM_CACHE_ROOT=str(folder / "vllm_cache"), TRITON_CACHE_DIR=str(folder / "triton_cache"))
+    os.environ.update(
+        QUIET, VLLM_CACHE_ROOT=f"{folder.parent}/vllm_cache", TRITON_CACHE_DIR=f"{folder.parent}/triton_cache"
+    )
     if name in TASKS:
         scenario = with_real_weights(name, options.real, folder)
     else:

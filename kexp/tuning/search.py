@@ -84,7 +84,7 @@ def search(
     began, sharing, sets = time.monotonic(), side_by_side(request, moves), gpu_sets(request)
     if sharing or any(move.limits for move in moves):
         count, edits = sharing or (sets, [])
-        if sharing and not request.line.variable(THREADS):
+        if sharing and request.served.lora and not request.line.variable(THREADS):
             # With a thread for every core each, five servers took 32 s to load one adapter.
             share = {THREADS: str(max(1, usable_cores() // count))}
             edits = [*edits, Edit("they then share the cores", variables=share)]

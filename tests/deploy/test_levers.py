@@ -13,7 +13,7 @@ from kexp.cli.tune import make_parser, prepare
 from kexp.core.point import Point
 from kexp.core.stats import SERVER
 from kexp.core.trial import Gain, Status, Trial
-from kexp.tuning import climb, experiment
+from kexp.tuning import climb, experiment, search
 from kexp.tuning.levers import find_moves
 from kexp.tuning.script import Edit
 from kexp.tuning.search import Budget, Found
@@ -227,16 +227,25 @@ def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.side_by_side", lambda *_: (4, [Edit("they fit", ("--small",))]))
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     said = tune(FLAGS)
     assert script() == " --pace-a 0.4 " and "no such back end" in said
     searched = [{"--pace-a", "--pace-b", "--broken"} & set(words) for words in starts() if "--small" in words]
     assert sorted(map(sorted, searched)) == [[], ["--broken"], ["--pace-a"], ["--pace-b"]]
     assert "--small" not in starts()[-1]
-    search, race = (Path(f"out/{name}.yaml").read_text() for name in ("search_together/search", "verify/verify"))
-    assert "OMP_NUM_THREADS" in search and "OMP_NUM_THREADS" not in race
     reports = [json.loads(path.read_text()) for path in Path("out/search_together").rglob("report.json")]
     assert {one["phase"] for report in reports for one in report["measurements"]} == {"search"}
+
+
+@pytest.mark.parametrize(("flags", "threads"), [("", None), ("--enable-lora", "4"), ("--enable-lora", "7")])
+def test_servers_that_load_adapters_together_share_the_cores(flags, threads, monkeypatch):
+    write_json("m/config.json", **LLAMA)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(search, "usable_cores", lambda: 16)
+    monkeypatch.setattr(search, "side_by_side", lambda *_: (4, []))
+    monkeypatch.setattr(search, "_search", lambda request, *_: (request.line, search.Found()))
+    own = "OMP_NUM_THREADS=7" if threads == "7" else ""
+    request = prepare(f"--hardware h200 -- {own} vllm serve m {flags}".split(), make_parser()).args[0]
+    assert search.search(request, [], [], 1)[0].variable("OMP_NUM_THREADS") == threads
 
 
 def test_the_races_servers_start_together_where_the_command_leaves_room(tune, monkeypatch):
