@@ -129,6 +129,9 @@ def report_hybrid(folder, before, after):
     for kind, time_us in step.times_us.items():
         theirs = before["shares"].get(kind.name.lower(), 0)
         print(f"  {kind}: {time_us / step.wall_us:.1%} by kexp, {theirs:.1%} by torch.profiler")
+        if kind.name != "IDLE":  # idle time follows the host, which differs from one start to the next
+            busy = 1 - before["shares"]["idle"]
+            print(f"    of the kernels' time: {time_us / step.busy_us:.1%} and {theirs / busy:.1%}")
     for title, figure in {"a step": "wall_us", "its kernels": "busy_us"}.items():
         own, theirs = getattr(old, figure) / getattr(new, figure), before[figure] / after[figure]
         print(f"  gain of {title}: {own:.3f}x by kexp, {theirs:.3f}x by torch.profiler")

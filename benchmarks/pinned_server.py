@@ -1,6 +1,6 @@
 """What pinning a server's own Triton kernels gains: capture under load, tune, and race with the answers checked.
 
-python benchmarks/pinned_server.py --out DIR [--seconds 20] [key=value ...] -- vllm serve MODEL FLAGS...
+python benchmarks/pinned_server.py --out DIR [--seconds N] [key=value ...] -- vllm serve MODEL FLAGS...
 
 Llama needs --attention-backend TRITON_ATTN, and a gated-delta hybrid --gdn-prefill-backend triton. The keys are those
 of a serving experiment. Answers are checked only where the model has weights. Each stage is an ordinary experiment in
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("keys", nargs="*")
     parser.add_argument("--out", type=lambda text: Path(text).absolute(), default="outputs/pinned_server")
-    parser.add_argument("--seconds", type=float, default=20, help="the budget of each kernel")
+    parser.add_argument("--seconds", default="null", help="the budget of each kernel, beside its 32 derived configs")
     end = sys.argv.index("--") if "--" in sys.argv else parser.error("give the server's command after --")
     options, command = parser.parse_intermixed_args(sys.argv[1:end]), sys.argv[end + 1 :]
     options.out.mkdir(parents=True, exist_ok=True)
