@@ -1,6 +1,8 @@
 """kexp installed outside the checkout. Its dependencies are borrowed from this environment, to save the download."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -62,6 +64,9 @@ def test_from_a_wheel_it_writes_only_here_and_in_caches(source):
     assert [path.name for path in Path("work").iterdir()] == ["outputs"]
     assert {path.name for path in Path("home").iterdir()} <= {".cache", ".triton", ".nv"}
     assert "fused_moe" in kexp("schema")
+    for line in re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].splitlines():
+        assert kexp(*shlex.split(line)[1:])
+    assert Path("work/outputs/softmax_py/table.json").exists(), "outputs/softmax is for the YAML's table"
     assert "tiny_llama" in kexp("run", "experiment=serving_quickstart", "--cfg", "job")
 
 

@@ -12,7 +12,7 @@ from kexp.pinning.folder import Misses, PinnedFolder
 def main(argv: list[str]) -> int:
     parser = command_parser("pin", "kexp pin tuned/ -- torchrun --nproc-per-node 8 train.py")
     parser.usage = "kexp pin DIR [options] -- PROGRAM ..."
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the out= folder of `kexp run`")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the --to of `kexp tune`, or the out= of `kexp run`")
     parser.add_argument("--strict", action="store_true", help="raise in the program at a miss, instead of warning")
     parser.add_argument("--list-missed", action="store_true", help="at exit, list the keys that had no entry")
     options, program = split_program(parser, argv)

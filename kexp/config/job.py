@@ -7,8 +7,11 @@ from typing import Any
 
 from kexp.bench.replay import Recording
 from kexp.config.experiment import Origin, make_experiment
-from kexp.config.groups import GROUPS, ConfigGroups
+from kexp.config.groups import CONF, GROUPS, ConfigGroups
+from kexp.config.overrides import as_values
+from kexp.config.request import Overrides
 from kexp.config.warm_start import nearest_winners
+from kexp.config.yamlfile import read_yaml
 from kexp.core import layout
 from kexp.core.errors import InputError
 from kexp.core.experiment import Experiment, Hardware, Search
@@ -181,3 +184,11 @@ def _validate(experiment: Experiment) -> None:
         )
         space = replace(space, constraints=constraints, hints=hints)
     Problem(space, experiment.cases, experiment.context).validate()
+
+
+def refuse_unknown_keys(overrides: Overrides) -> None:
+    """Refuses a key that no experiment has, for a command whose first experiment may be minutes away."""
+    Fields({one.block: None for one in overrides.given if not one.key.startswith("hydra")}, "", ROOT_KEYS)
+    for block, keys in read_yaml(CONF / "config.yaml").items():
+        if keys and isinstance(keys, dict) and block in ROOT_KEYS:
+            Fields(as_values(overrides.within(block)), "").section(block, keys)

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from kexp.config.groups import GROUPS, SUFFIXES, ConfigGroups, overlaid
+from kexp.config.groups import EXPERIMENTS, GROUPS, SUFFIXES, ConfigGroups, overlaid
 from kexp.config.request import Overrides, exists, key_of, value_of
 from kexp.config.yamlfile import read_yaml
 from kexp.core.errors import InputError
@@ -36,7 +36,13 @@ COMMON = {"kernel.draws"}  # every kernel has it, whether or not its file says s
 
 def experiment_files(paths: Iterable[Path]) -> list[Path]:
     """Returns the files, with those of each folder."""
-    return list(dict.fromkeys(file for path in paths for file in _experiment_files(path)))
+    return list(dict.fromkeys(file for path in paths for file in _experiment_files(_or_shipped(path))))
+
+
+def _or_shipped(path: Path) -> Path:
+    """Outside a checkout, the manual's `experiments/...` are those that were installed with kexp."""
+    shipped = EXPERIMENTS.parent / path
+    return shipped if path.parts[:1] == (EXPERIMENTS.name,) and not exists(str(path)) and exists(str(shipped)) else path
 
 
 def _experiment_files(path: Path) -> list[Path]:

@@ -38,7 +38,7 @@ def job_name(composed: Mapping[str, Any], file: Path | None, overrides: Sequence
     source = Path(str(kernel.get("source", ""))).stem
     kernel_name = source if "kernel.source" in keys else kernel.get("name") or source
     parts = [
-        file.stem if file else "",
+        _stem(file) if file else "",
         kernel_name if not file or keys & {"kernel", "kernel.source"} else "",
         model.get("name", "") if not file or keys & {"model", "model.config"} else "",
         *(f"{d}{model[d]}" for d in ("tp", "ep") if model.get(d, 1) != 1 and (not file or f"model.{d}" in keys)),
@@ -81,6 +81,12 @@ def suite_name(folder: Path, overrides: Sequence[str], swept: Collection[str]) -
     return job_name(
         {}, folder.resolve() / f"{folder.resolve().name}.yaml", [o for o in overrides if key_of(o) not in swept], ()
     )
+
+
+def _stem(file: Path) -> str:
+    """A kernel file that has a YAML of its name gets another, or an edit's run would replace the tuned table."""
+    has_twin = file.suffix == ".py" and any(file.with_suffix(suffix).exists() for suffix in (".yaml", ".yml"))
+    return f"{file.stem}_py" if has_twin else file.stem
 
 
 def _place(path: Path) -> str:

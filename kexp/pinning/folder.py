@@ -75,7 +75,7 @@ class PinnedFolder:
     def __init__(self, folder: Path, strict: bool, misses: Misses | None = None) -> None:
         self._folder, self._strict, self._misses = folder, strict, misses or Misses()
         if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder. Give the out= folder of `kexp run`.")
+            raise InputError(f"{folder} is not a folder. Give the --to of `kexp tune`, or the out= of `kexp run`.")
         self._tables: dict[str, list[Table]] = {}
         for table in map(read_table, table_files(folder.absolute())):
             table.strict = strict
@@ -83,8 +83,8 @@ class PinnedFolder:
         self._nameless = self._tables.pop("", [])
         if not self._tables:
             raise InputError(
-                f"no table in {folder} names a Triton kernel. Give the out= folder of `kexp run` on a capture, "
-                "or on an experiment that has kernel.target."
+                f"no table in {folder} names a Triton kernel. Give the --to of `kexp tune`, or the out= of `kexp run` "
+                "on a capture or on an experiment that has kernel.target."
             )
 
     def pin(self) -> None:

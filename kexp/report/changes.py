@@ -34,7 +34,9 @@ def last_version_blocks(run: Run) -> Iterator[Block]:
     how = " The two took turns." if any(line.is_raced for line in lines) else ""
     if last.why_not_raced:
         how = f" Each has its own run's times. They were not raced, since {last.why_not_raced}."
-    yield Note.alert(f"Against the last version: {worst(lines).verdict}", f"{cases}.{how} It is in {last.folder}.")
+    yield Note.alert(
+        f"Against the last version: {worst(lines).verdict}", f"{cases}.{how} That version is in {last.folder}."
+    )
     yield Grid.of(list(map(_cells, lines)))
     yield from _label(lines)
 

@@ -196,7 +196,11 @@ def _doubts(run: Run) -> Iterator[Note]:
     rows = run.manifest.rows
     if refused := sum(_incumbent_is_wrong(run, row) for row in rows):
         advice = "If you trust it, the tolerance or reference() may be at fault: see check.rtol and check.compare."
-        yield Note.alert("The incumbent itself fails the check", f" on {refused} of {len(rows)} cases. {advice}")
+        if run.manifest.last_version:  # that one passed the same check, so the edit is the likelier cause
+            advice = ""
+        yield Note.alert(
+            "The incumbent itself fails the check", f" on {refused} of {len(rows)} cases. {advice}".rstrip()
+        )
     yield from capture_doubts(run)
     if run.manifest.timer is Timer.SERVING:
         yield from serving.findings(run)

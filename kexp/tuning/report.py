@@ -17,6 +17,7 @@ from kexp.report.model import Block, Command, Grid, Note, factor
 from kexp.results.rows import error_of
 from kexp.results.run import Result, Run
 from kexp.results.serving import USUAL_METRICS
+from kexp.tuning.climb import WORTH
 from kexp.tuning.experiment import side_by_side
 from kexp.tuning.levers import Move
 from kexp.tuning.request import STREAMS, TuneRequest
@@ -51,7 +52,8 @@ def plan_json(request: TuneRequest, requirements: Sequence[TableRequirement]) ->
 
 def plan(request: TuneRequest, requirements: Sequence[TableRequirement], moves: Sequence[Move]) -> Iterator[Note]:
     served = request.served
-    yield Note(f"{served.model.name} on {served.release} and {served.device}: {_describe(request)}")
+    device = "the CPU" if served.hardware.is_interpreter and served.engine not in ENGINES else served.device
+    yield Note(f"{served.model.name} on {served.release} and {device}: {_describe(request)}")
     if not request.engine_version and served.engine in ENGINES:
         missing = f"kexp finds no {served.engine} for this command" if request.is_own_command else None
         missing = missing or f"{served.engine} is not installed"
@@ -72,10 +74,11 @@ def plan(request: TuneRequest, requirements: Sequence[TableRequirement], moves: 
         yield from (Note(f"{move.edit}{' (lossy)' if move.lossy else ''}", depth=1) for move in moves)
         at_once, _ = side_by_side(request, moves) or (1, [])
         turns = math.ceil((1 + len(moves)) / at_once) + 1 + RACE_STARTS  # one more combines or drops the winners
-        together = f", which start {at_once} at a time" if at_once > 1 else ""
-        expected = f"{turns * CONFIG_S / 60:.0f} minutes for these{together}, and for the race"
-        yield Note(f"Expect about {expected}, if a server starts as slowly as an 8B model's in vLLM.")
-        yield Note(f"The search stops in time for budget.seconds={request.budget_s:g}, and the same command resumes.")
+        together = f", with {at_once} starts at a time" if at_once > 1 else ""
+        expected = f"about {turns * CONFIG_S / 60:.0f} minutes{together}"
+        yield Note(f"If a start took as long as an 8B model's in vLLM, these and the race would take {expected}.")
+        limit = f"budget.seconds={request.budget_s:g}"
+        yield Note(f"Those at the end are left untried if {limit} is too short, and the same command resumes.")
 
 
 def lossy_hint(left_out: Sequence[Move]) -> Iterator[Note]:
@@ -87,8 +90,10 @@ def lossy_hint(left_out: Sequence[Move]) -> Iterator[Note]:
 def searched(found: Found) -> Iterator[Block]:
     """Yields what each change gained, over the same command without it."""
     if found.effects:
-        yield Grid.of([_effect_cells(effect, effect.move in found.chosen) for effect in found.effects])
-        yield Note("Each gain is from the search, over the best command so far. The answers are against today's.")
+        records = [_effect_cells(effect, effect.move in found.chosen) for effect in found.effects]
+        answers = " The answers are against today's." if any(one["logprob_gap"] for one in records) else ""
+        yield Grid.of(records)
+        yield Note(f"Each gain is from the search, over the best command so far.{answers}")
     if found.untried:
         yield Note(f"The budget left {len(found.untried)} of the changes untried. The same command goes on with them.")
 
@@ -97,16 +102,18 @@ def _effect_cells(effect: Effect, is_chosen: bool) -> dict[str, str]:
     low, high = min(effect.ratios, default=0), max(effect.ratios, default=0)
     trial = next((trial for trial in effect.trials if not trial.is_valid), effect.trials[0])
     metrics = trial.metrics or Point()
+    if is_chosen:
+        outcome = "chosen"
+    elif not trial.is_valid:
+        outcome = f"{trial.status}: {error_of(trial)}".removeprefix("ok: ")
+    else:
+        outcome = f"lost: a change must gain {WORTH - 1:.0%}" if low >= 1 and high < WORTH else "lost"
     return {
         "change": " ".join(effect.move.edit.flags),
         "gain": " to ".join(dict.fromkeys(map(factor, (low, high)))) if effect.ratios else "",
         "tokens that differ": f"{metrics['token_mismatch']:.2%}" if "token_mismatch" in metrics else "",
         "logprob_gap": f"{metrics['logprob_gap']:.4f}" if "logprob_gap" in metrics else "",
-        "outcome": "chosen"
-        if is_chosen
-        else "lost"
-        if trial.is_valid
-        else f"{trial.status}: {error_of(trial)}".removeprefix("ok: "),
+        "outcome": outcome,
     }
 
 

@@ -13,11 +13,13 @@ from typing import Any
 from unittest.mock import patch
 
 from kexp.bench.serving.command import lacks_weights
+from kexp.config.blocks.serving import WORKLOAD_KEYS
 from kexp.config.groups import ConfigGroups, is_name, overlaid
+from kexp.config.job import refuse_unknown_keys
 from kexp.config.overrides import as_values
 from kexp.config.request import Override, Overrides
 from kexp.core import events, secrets
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, near_miss
 from kexp.core.experiment import Hardware
 from kexp.core.fields import Fields
 from kexp.core.layout import DEFAULT_FOLDER
@@ -134,6 +136,11 @@ class TuneRequest:
             is_the_servers = self.is_own_command and FLAGS[key] not in ("--hardware", "--package", "`kexp run`")
             advice = "Change the server's command" if is_the_servers else f"Use {FLAGS[key]}"
             raise InputError(f"kexp tune sets {key} itself, for all its jobs. {advice}.")
+        refuse_unknown_keys(self.overrides)
+        Fields(self.race_values, "").section("workload", WORKLOAD_KEYS)
+        for override in self.tuning_overrides.within("cases").given:  # any other axis is a table's
+            if load := near_miss(override.key.removeprefix("cases."), LOADS):
+                raise InputError(f"unknown key '{override.key}'. Did you mean '{load}'?")
         if (self.only_plan or self.as_json) and self.verifies:
             raise InputError("--plan and --json run nothing, so there is nothing to --verify")
 

@@ -130,7 +130,8 @@ def _read(run: Run, moves: Sequence[Move]) -> Found:
         if all(config in one.searched for one in standings)
     }
     if today is None or today not in trials:
-        return Found(failure="The budget ended before today's server was measured. Raise budget.seconds.")
+        advice = "Raise budget.seconds, or shorten the check of its answers with check.seconds or check.max_len."
+        return Found(failure=f"The budget ended before today's server was measured. {advice}")
     if failed := next((trial for trial in trials[today] if not trial.ok), None):
         return Found(failure=f"{FAILED}: {failed.error}")
     times = {config: {one.case: one.time if one.is_valid else None for one in own} for config, own in trials.items()}

@@ -10,6 +10,7 @@ import pytest
 from helpers import DATA, QUIET, ROOT, trials, write_json
 
 from kexp.cli.tune import make_parser, prepare
+from kexp.core.errors import InputError
 from kexp.core.point import Point
 from kexp.core.stats import SERVER
 from kexp.core.trial import Gain, Status, Trial
@@ -367,3 +368,17 @@ def test_no_server_starts_that_the_budget_would_cut_short(tune, monkeypatch):
 def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, limits, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.time.monotonic", lambda: 0)
     assert Budget(budget_s, began=0).for_race(Found(config_s=100, gain=gain), has_tables=False) == limits
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [
+        ("budget.second=600", "seconds"),
+        ("budgte.seconds=600", "budget"),
+        ("cases.concurency=4", "concurrency"),
+        ("workload.fiel=x", "file"),
+    ],
+)
+def test_a_mistyped_key_is_refused_before_any_start(tune, word, meant):
+    with pytest.raises(InputError, match=f"Did you mean '{meant}'"):
+        prepare([word, "--plan", "--", "./vllm", "serve", "m"], make_parser())

@@ -22,10 +22,9 @@ from kexp.tuning.program.starts import ProgramError, Start
 
 
 def test_two_ranks_that_would_train_for_ever(cli, monkeypatch):
-    for name, value in INTERPRETED.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     shutil.copy(DATA / "regression.py", "train.py")
-    keys = ["out=work", "timing.max_rounds=4", "budget.configs=3", "budget.seconds=3000", QUIET]
+    keys = ["hardware=cpu", "out=work", "timing.max_rounds=4", "budget.configs=3", "budget.seconds=3000", QUIET]
     said = cli("tune", "--to", "pinned", *keys, "--", sys.executable, "train.py", 10**9).stdout
 
     assert said.startswith("## Where the time goes") and "in each of 2 processes" in said

@@ -170,7 +170,7 @@ class Fleet:
         except BaseException as error:
             self.stop(config)
             if isinstance(error, Failure) and self._check.needs_today:
-                self._check.give_up("today's server did not start")
+                self._check.give_up("today's server failed before it had answered")
             raise
 
     async def _launch(self, config: Config, rivals: Collection[Config]) -> ServerRun:

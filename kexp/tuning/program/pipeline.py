@@ -43,7 +43,8 @@ CLOSING_S = 8  # the last stage's own start, and the report
 
 def tune_program(request: ProgramRequest) -> BatchResult:
     # The command's variables may choose the GPU, Triton's cache and the kernels' constants, so the tuning has them too.
-    with patch.dict(os.environ, secrets.reveal(dict(request.line.variables))):
+    interpreted = {"TRITON_INTERPRET": "1"} if request.overrides.value("hardware") == "cpu" else {}
+    with patch.dict(os.environ, interpreted | secrets.reveal(dict(request.line.variables))):
         if not shutil.which(program := secrets.reveal(request.line.argv[0])):
             raise InputError(f"there is no program {program}")
         with claimed(request.folder, BatchKind.TUNE), _resumable(request.folder / UNFINISHED):

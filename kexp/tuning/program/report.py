@@ -66,7 +66,10 @@ def kernels(
         names = [kernel.name for kernel in captured if kernel.function == function]
         tried = sum(by_name[name].configs_tried for name in names if name in by_name)
         further_s = sum(seconds.get(name, 0) for name in names)
-        search = f"nearest, and {further_s:.0f} s more" if further_s else "nearest" if seconds.keys() & names else "-"
+        search = f"nearest, and up to {further_s:.0f} s" if further_s else "nearest" if seconds.keys() & names else "-"
+        results = [result for name in names if name in by_name for result in by_name[name].results]
+        is_kept = all(result.winner.config == result.row.incumbent for result in results)
+        gain = factor(time_us / after[function]) if after.get(function) else ""
         records.append(
             {
                 "kernel": function,
@@ -75,7 +78,7 @@ def kernels(
                 "configs tried": tried or "-",
                 "unpinned (us)": f"{time_us:,.1f}",
                 "pinned (us)": f"{after[function]:,.1f}" if after.get(function) else "",
-                "gain": factor(time_us / after[function]) if after.get(function) else "",
+                "gain": f"config kept ({gain})" if gain and is_kept else gain,
             }
         )
     yield Heading("The kernels")

@@ -7,11 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-from kexp.config.groups import CONF
-from kexp.config.job import ROOT_KEYS
+from kexp.config.job import refuse_unknown_keys
 from kexp.config.overrides import as_values
 from kexp.config.request import Overrides
-from kexp.config.yamlfile import read_yaml
 from kexp.core import events
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields
@@ -39,10 +37,7 @@ class ProgramRequest:
         """Refuses what it can now, since a start of the program may take minutes."""
         for override in self.overrides.within(*FOR_SERVERS).given:
             self.refuse(override.key)
-        given = Fields(as_values(self.overrides), "", ROOT_KEYS)
-        for block, keys in read_yaml(CONF / "config.yaml").items():
-            if keys and isinstance(keys, dict):
-                given.section(block, keys)
+        refuse_unknown_keys(self.overrides)
         _ = self.steps, self.max_starts, self.start_s, self.budget_s, self.seed
         if self.to.exists() and not self.to.is_dir():
             raise InputError(f"--to {self.to} is a file. Give it a folder.")
