@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from kexp.bench.serving.command import fill_in
 from kexp.bench.serving.samples import read_samples
 from kexp.config.groups import overlaid
+from kexp.core import events
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError
 from kexp.core.fields import Fields, as_number, unquote
@@ -50,7 +51,11 @@ def find_moves(request: TuneRequest) -> list[Move]:
     levers, facts = engine.section("levers"), _facts(request)
     moves = []
     for name in (name for name, lever in levers.values.items() if lever is not None):
-        for move in _moves(name, levers.section(name, LEVER_KEYS), facts, request.line):
+        lever = levers.section(name, LEVER_KEYS)
+        found = list(_moves(name, lever, facts, request.line))
+        if not found and lever.get("when") and name in (own.get("levers") or ()):
+            events.warning(f"{lever.path} has nothing to try here. It needs `{lever.get('when')}`, and a new value.")
+        for move in found:
             if move.knob in engine.section("knobs").values:
                 raise InputError(f"{levers.name(name)}: the engine has a knob named {move.knob}. Choose another name.")
             moves.append(move)

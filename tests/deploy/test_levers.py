@@ -382,3 +382,9 @@ def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, limi
 def test_a_mistyped_key_is_refused_before_any_start(tune, word, meant):
     with pytest.raises(InputError, match=f"Did you mean '{meant}'"):
         prepare([word, "--plan", "--", "./vllm", "serve", "m"], make_parser())
+
+
+def test_a_lever_that_was_asked_for_and_does_not_apply_says_what_it_needs(cli):
+    write_json("m/config.json", **LLAMA)
+    done = cli("tune", "--plan", "engine.levers.draft.values=[org/draft]", "--", "vllm", "serve", "m")
+    assert "engine.levers.draft has nothing to try here. It needs `real and" in done.stderr
