@@ -188,7 +188,7 @@ def _validate(experiment: Experiment) -> None:
 
 def refuse_unknown_keys(overrides: Overrides) -> None:
     """Refuses a key that no experiment has, for a command whose first experiment may be minutes away."""
-    Fields({one.block: None for one in overrides.given if not one.key.startswith("hydra")}, "", ROOT_KEYS)
+    given = Fields(as_values(overrides), "", ROOT_KEYS)
     for block, keys in read_yaml(CONF / "config.yaml").items():
-        if keys and isinstance(keys, dict) and block in ROOT_KEYS:
-            Fields(as_values(overrides.within(block)), "").section(block, keys)
+        if keys and isinstance(keys, dict):
+            given.section(block, keys)

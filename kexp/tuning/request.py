@@ -136,7 +136,7 @@ class TuneRequest:
             is_the_servers = self.is_own_command and FLAGS[key] not in ("--hardware", "--package", "`kexp run`")
             advice = "Change the server's command" if is_the_servers else f"Use {FLAGS[key]}"
             raise InputError(f"kexp tune sets {key} itself, for all its jobs. {advice}.")
-        refuse_unknown_keys(self.overrides)
+        refuse_unknown_keys(Overrides(tuple(one for one in self.overrides.given if one not in self.launcher_keys)))
         Fields(self.race_values, "").section("workload", WORKLOAD_KEYS)
         for override in self.tuning_overrides.within("cases").given:  # any other axis is a table's
             if load := near_miss(override.key.removeprefix("cases."), LOADS):
@@ -239,6 +239,10 @@ class TuneRequest:
         parts += [f"lora{lora.rank}x{lora.adapters}"] if lora else []
         parts += [self.hardware] if self.hardware != "auto" else []
         return DEFAULT_FOLDER / re.sub(r"[^\w.-]", "_", "-".join(parts))
+
+    @property
+    def launcher_keys(self) -> tuple[Override, ...]:
+        return tuple(one for one in self.overrides.given if one.key.startswith("hydra"))
 
     @property
     def tuning_overrides(self) -> Overrides:

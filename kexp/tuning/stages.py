@@ -97,7 +97,7 @@ def run_servers(
 ) -> BatchResult:
     """Runs a serving experiment as a stage. A launcher gets it as a sweep of one job."""
     write_experiments(folder, {name: experiment})
-    launcher = tuple(one for one in request.overrides.given if one.key.startswith("hydra"))
+    launcher = request.launcher_keys
     paths, overrides = (folder / f"{name}.yaml",), Overrides((*overrides.given, *launcher))
     batch = BatchRequest(paths, overrides, request.command, bool(launcher), out=folder / "run", fresh=fresh, stage=name)
     return run_stage(request, batch)

@@ -57,6 +57,7 @@ def test_two_ranks_that_would_train_for_ever(cli, monkeypatch):
     ("words", "message"),
     [
         ("-- nowhere/python train.py", "there is no program nowhere/python"),
+        ("hydra/launcher=submitit_local -- python train.py", "unknown key 'hydra/launcher'"),
         ("--lossy -- python train.py", "--lossy is for a server's command, and 'python' starts no server"),
         ("workload.samples=3 -- vllm serv m", "workload.samples is for a server's command"),
         ("budget.secnds=3 -- python train.py", "secnds"),
