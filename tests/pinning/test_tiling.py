@@ -353,6 +353,7 @@ def comparing_with_the_padding(x, out, n, B):
         ("tiles", True),
         ("0, (n + B - 1) // B", True),
         ("tiles - 1, -1, -1", True),
+        ("tiles - 1, -1, -2", False),
         ("(n + B) // B", False),
         ("tl.cdiv(n - B, B)", False),
         ("tl.minimum(tiles, most)", False),

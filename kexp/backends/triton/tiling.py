@@ -194,11 +194,7 @@ class _Reader:
                 self.extents.append(ast.BinOp(end, ast.Sub(), first))
                 self._note_end(end)
                 self._values[counter] = frozenset({START})
-            case (
-                [count]
-                | [ast.Constant(0), count]
-                | [ast.BinOp(count, ast.Sub(), ast.Constant(1)), ast.UnaryOp(operand=ast.Constant(1)), _]
-            ) if ALL_TILES in self._marks(count):
+            case _ if (count := _stop_of(bounds)) and ALL_TILES in self._marks(count):
                 self._values[counter] = frozenset({(TILE_LOOP, line)})
             case _:
                 self.accesses.append(self._union(bounds))
@@ -248,8 +244,10 @@ class _Reader:
         return None
 
     def _note_end(self, end: ast.expr) -> None:
-        is_rest = isinstance(end, ast.BinOp) and isinstance(end.op, ast.Sub) and START in self._marks(end.right)
-        self.ends.add(ast.unparse(end.left if isinstance(end, ast.BinOp) and is_rest else end))
+        """Of what is left after a tile's start, as in `n - k * BLOCK`, the end is `n`."""
+        if isinstance(end, ast.BinOp) and isinstance(end.op, ast.Sub) and START in self._marks(end.right):
+            end = end.left
+        self.ends.add(ast.unparse(end))
 
     def _combined(self, node: ast.AST) -> Marks:
         match node:
@@ -319,8 +317,7 @@ class _Reader:
             if name in BLOCKED and len(axes) > 1:
                 raise _NotTilingError
             if name in BLOCKED and axes:  # the lanes of a block pointer or a descriptor are in its block shape
-                keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-                shape = keywords.get("shape") or call.args[1]
+                shape = _keywords(call).get("shape") or call.args[1]
                 self._note_end(getattr(shape, "elts", ())[min(_axes(axes))])
                 return _sum(marks, axes | {LANES})
             return marks if name in HINTS else marks | axes
@@ -340,7 +337,7 @@ class _Reader:
 
     def _on_a_tile(self, name: str, call: ast.Call, marks: Marks, is_known: bool) -> Marks:
         """Marks what one of Triton's functions makes of a tile. Those that are not named here work lane by lane."""
-        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        keywords = _keywords(call)
         written = [keywords.get("axis") or keywords.get("dim"), *call.args]
         axis = next((one.value for one in written if isinstance(one, ast.Constant) and type(one.value) is int), None)
         if not is_known or name in UNFOLLOWED or (name in ACROSS_LANES and _may_cross(marks, axis)):
@@ -369,7 +366,7 @@ class _Reader:
             return None
         tree = syntax_of(function)
         given = dict(zip((one.arg for one in tree.args.args), call.args, strict=False))
-        given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+        given |= _keywords(call)
         knob = next((name for name, value in given.items() if self._is_knob(value)), None)
         inner = _Reader(function.__globals__, {name: self._marks(value) for name, value in given.items()}, knob)
         inner.accesses, inner.tiles, inner._tile_loop = self.accesses, self.tiles, self._tile_loop
@@ -382,7 +379,7 @@ class _Reader:
         is_added_up = name == "atomic_add" and not _axes(rest)
         self.accesses += [address, rest - {PARTIAL} if is_added_up else rest]
         self.addresses.append(address)
-        axes, keywords = _axes(address), {keyword.arg: keyword.value for keyword in call.keywords}
+        axes, keywords = _axes(address), _keywords(call)
         masks = [keywords["mask"]] if "mask" in keywords else call.args[2:3]
         checked = {one.value for one in getattr(keywords.get("boundary_check"), "elts", ()) if hasattr(one, "value")}
         is_descriptor = bool(call.args) and isinstance(call.args[0], ast.List)
@@ -399,6 +396,20 @@ class _Reader:
     def _knob_axes(self, shape: ast.expr) -> Marks:
         sizes = shape.elts if isinstance(shape, ast.Tuple | ast.List) else [shape]
         return frozenset(axis for axis, size in enumerate(sizes) if self._is_knob(size))
+
+
+def _stop_of(bounds: Sequence[ast.expr]) -> ast.expr | None:
+    """Returns n if `range` with these bounds gives each number below n, upwards or downwards."""
+    match bounds:
+        case [stop] | [ast.Constant(0), stop]:
+            return stop
+        case [ast.BinOp(stop, ast.Sub(), ast.Constant(1)), *rest] if list(map(ast.unparse, rest)) == ["-1", "-1"]:
+            return stop
+    return None
+
+
+def _keywords(call: ast.Call) -> dict[str, ast.expr]:
+    return {str(keyword.arg): keyword.value for keyword in call.keywords}
 
 
 def _sum(first: Marks, second: Marks) -> Marks:
