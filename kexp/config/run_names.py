@@ -84,7 +84,7 @@ def suite_name(folder: Path, overrides: Sequence[str], swept: Collection[str]) -
 
 
 def _stem(file: Path) -> str:
-    """A kernel file that has a YAML of its name gets another, or an edit's run would replace the tuned table."""
+    """Names the run of `a.py` apart from that of `a.yaml`, whose tuned table it would otherwise replace."""
     has_twin = file.suffix == ".py" and any(file.with_suffix(suffix).exists() for suffix in (".yaml", ".yml"))
     return f"{file.stem}_py" if has_twin else file.stem
 

@@ -78,6 +78,9 @@ class Kernel:
         return Path(self.source).parent if self.source.endswith(".py") else Path.cwd()
 
 
+StageEnd = Literal["own configs", "seeds"]
+
+
 @dataclass(frozen=True)
 class Search:
     strategy: str = "guided"
@@ -90,7 +93,7 @@ class Search:
     """The Python file or module of a strategy that is not shipped."""
     settings: Point = field(default_factory=Point)
     """The keyword arguments of that strategy."""
-    ends_after: Literal["own configs", "seeds"] | None = None
+    ends_after: StageEnd | None = None
     """How far one stage of a captured kernel's search goes. The next stage resumes from there."""
 
     @property

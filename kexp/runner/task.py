@@ -91,7 +91,7 @@ def _precompile(job: Job, folder: Path) -> None:
             plan = Plan(experiment, bench, job.tables)
             configs = list(islice(plan.problem.for_strategies.shuffled(random.Random(0)), MOST_PRECOMPILED + 1))
             will_try_all = len(configs) <= min(MOST_PRECOMPILED, plan.budget) and not experiment.search.configs
-            configs = [*list(dict.fromkeys(plan.seeds))[: plan.budget], *(configs if will_try_all else ())]
+            configs = [*plan.seeds[: plan.budget], *(configs if will_try_all else ())]
             configs = [config for config in configs if not (is_resumed and config in plan.own)]
             bench.queue_builds({config: cases for one in configs for config, cases in plan.trials_for(one).items()})
         except KexpError as error:  # caught in here, so that the bench keeps its worker for the next job

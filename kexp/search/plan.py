@@ -51,7 +51,7 @@ class Plan:
         self.is_guided = experiment.search.is_guided
         usable, ruled_out = self._space_seeds() if self.is_guided else ([], 0)
         nearest = self._nearest_derived(facts, earlier_winners) if self.is_guided else []
-        self.seeds = self.own + earlier_winners + usable + nearest
+        self.seeds = list(dict.fromkeys([*self.own, *earlier_winners, *usable, *nearest]))
         self.trusted_seeds = self.seeds if earlier_winners or len(usable) >= ruled_out else []
         """A search that can hardly beat these stops early. A space's seeds cover the cases only together."""
         everything = self.problem.for_strategies.space.size + len(self.rows)  # incumbents may lie outside the space

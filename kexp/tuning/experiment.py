@@ -131,7 +131,9 @@ def side_by_side(request: TuneRequest, moves: Sequence[Move]) -> tuple[int, list
         return None
     size = partial(serving_bytes, replace(model, precision=model.precision or "bf16"), model.size)
     own_cache, is_limited = parse_size(line.value(CACHE_FLAG) or ""), is_number(fraction) and fraction < WHOLE_GPU
-    if is_limited != bool(own_cache) or not (cache := own_cache or int(size(_cached_tokens(request)) - size(0))):
+    if is_limited != bool(own_cache):  # kexp adds both flags or neither, and overrides none of the user's
+        return None
+    if not (cache := own_cache or int(size(_cached_tokens(request)) - size(0))):
         return None
     memory_gb, sets = served.hardware.memory_gb or 0, gpu_sets(request)
     each_gb = max((size(0) + cache) / 2**30 + WORKING_GB, fraction * memory_gb if is_limited else 0)

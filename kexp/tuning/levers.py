@@ -54,7 +54,8 @@ def find_moves(request: TuneRequest) -> list[Move]:
         lever = levers.section(name, LEVER_KEYS)
         found = list(_moves(name, lever, facts, request.line))
         if not found and lever.get("when") and name in (own.get("levers") or ()):
-            events.warning(f"{lever.path} has nothing to try here. It needs `{lever.get('when')}`, and a new value.")
+            cause = f"either `{lever.get('when')}` is false here, or it would change nothing in the command"
+            events.warning(f"{lever.path} is not tried: {cause}")
         for move in found:
             if move.knob in engine.section("knobs").values:
                 raise InputError(f"{levers.name(name)}: the engine has a knob named {move.knob}. Choose another name.")

@@ -89,7 +89,7 @@ def search(
             share = {THREADS: str(max(1, usable_cores() // count))}
             edits = [*edits, Edit("they then share the cores", variables=share)]
         for edit in edits:
-            events.status(f"The search's servers have {edit}. The race's do not.")
+            events.status(f"The search's servers have {edit}. The race's servers will not.")
         stage, found = _search(request.with_edits(edits), "search_together", moves, requirements, seconds, count)
         if not (found.failure and found.failure.startswith(FAILED)):
             return stage, found
@@ -109,7 +109,7 @@ def _search(
     folder = (request.folder / name).absolute()
     experiment, _ = serving_experiment(request, folder, moves, requirements)
     experiment["engine"] |= {"starts_at_once": at_once, "spread": gpu_sets(request)}
-    # The race is this search's finals. With these limits its own measure nothing, and so need none of its time.
+    # The race is this search's finals. These limits leave out the search's own finals, so it gets all the time.
     experiment["timing"] = {"max_rounds": SEARCH_ROUNDS, "max_starts": 1}
     experiment["strategy"] = {"source": climb.__name__, "live": sorted({move.knob for move in moves if move.limits})}
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}

@@ -387,4 +387,4 @@ def test_a_mistyped_key_is_refused_before_any_start(tune, word, meant):
 def test_a_lever_that_was_asked_for_and_does_not_apply_says_what_it_needs(cli):
     write_json("m/config.json", **LLAMA)
     done = cli("tune", "--plan", "engine.levers.draft.values=[org/draft]", "--", "vllm", "serve", "m")
-    assert "engine.levers.draft has nothing to try here. It needs `real and" in done.stderr
+    assert "engine.levers.draft is not tried: either `real and" in done.stderr

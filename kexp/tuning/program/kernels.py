@@ -11,13 +11,14 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kexp.config.batch import NamedJob, load_batch
 from kexp.config.experiment_files import COMMON
 from kexp.config.job import Job
 from kexp.config.request import BatchRequest, Override, Overrides
 from kexp.core import events
+from kexp.core.experiment import StageEnd
 from kexp.core.point import without_none
 from kexp.engines.loader import read_table
 from kexp.results.batch import BatchKind, BatchResult
@@ -45,7 +46,7 @@ class CapturedKernel(NamedTuple):
 class Allotment(NamedTuple):
     """A kernel's search ends with whichever of its limits it reaches first."""
 
-    ends_after: Literal["own configs", "seeds"] | None = None
+    ends_after: StageEnd | None = None
     seconds: float | None = None
     configs: int | None = None
     table: Path | None = None
