@@ -42,9 +42,10 @@ GOALS = {"lossy": 1.35, "rate": 1.5, "lora": 1.12, "rewrite": 1.0, "explain": 1.
 TASKS = {"rewrite": "Rewrite this code, with `x` as its first argument", "explain": "Explain this code in plain words"}
 CHAT = "<|im_start|>user\n{}:\n\n{}<|im_end|>\n<|im_start|>assistant\n"  # SmolLM2's template
 LIMITS = {"ttft": ("ttft", 1000), "itl": ("token_gap", 50)}  # by vLLM's name: kexp's, and the p99 in milliseconds
-ROUNDS, START_S = 3, 600
+NEW, SCRIPT = "new", "tuned/serve.sh"
+ROUNDS, START_S = 4, 600
 SMALL_CACHE, LARGE_CACHE = (["--gpu-memory-utilization=0.05", f"--kv-cache-memory-bytes={n}G"] for n in (2, 12))
-UNDER, OVER, RATE_S = 0.9, 1.2, 15  # each server is sent these multiples of its highest rate, for so long
+SHARES, RATE_S = (0.7, 0.9, 1.3), 15  # each server is sent these multiples of its highest rate, for so long
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CLIENT = """
 import json, sys
@@ -69,9 +70,10 @@ def with_random_weights(name: str, shapes: Path, folder: Path) -> Scenario:
     client = ["--dataset-name=random", "--ignore-eos"]
     if name == "rate":
         limits = ", ".join(f"{ours}_p99_ms < {ms}" for ours, ms in LIMITS.values())
-        workload = "workload={samples:32,input_len:[200,3800],output_len:96}"
+        workload = "workload={samples:32,input_len:[200,2500],output_len:96}"
         words = ["cases.rate=max", f"objective.limits=[{limits}]", workload]
-        lengths = ["--random-input-len=2000", "--random-output-len=96", '--random-range-ratio={"input":0.9,"output":0}']
+        spread = json.dumps({"input": 1150 / 1350, "output": 0})
+        lengths = ["--random-input-len=1350", "--random-output-len=96", f"--random-range-ratio={spread}"]
         return Scenario(server, words, [*client, *lengths])
     client += ["--random-input-len=512", "--random-output-len=64", "--num-prompts=64", "--max-concurrency=16"]
     if name == "lossy":
@@ -98,8 +100,8 @@ def with_real_weights(name: str, model: str, folder: Path) -> Scenario:
 
 
 @contextmanager
-def serving(commands: dict[str, list[str]], folder: Path) -> Iterator[dict[str, int]]:
-    """Starts the servers together, and yields their ports."""
+def serving(commands: dict[Path, list[str]]) -> Iterator[dict[Path, int]]:
+    """Starts the servers together, and yields their ports. Each key says where that server's log goes."""
 
     def stop(server: subprocess.Popen) -> None:
         with suppress(ProcessLookupError):
@@ -109,8 +111,8 @@ def serving(commands: dict[str, list[str]], folder: Path) -> Iterator[dict[str, 
     with ExitStack() as stack:
         ports, servers = {side: stack.enter_context(reserved_port()) for side in commands}, {}
         for side, command in commands.items():
-            log = stack.enter_context((folder / f"{side}.log").open("w"))
-            words = [*command, *LARGE_CACHE, "--host=127.0.0.1", "--port", str(ports[side])]
+            log = stack.enter_context(side.with_suffix(".log").open("w"))
+            words = [*command, "--host=127.0.0.1", "--port", str(ports[side])]
             servers[side] = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True)
             stack.callback(stop, servers[side])
         for side, server in servers.items():
@@ -146,8 +148,8 @@ def confirm_rate(ports: dict[str, int], scenario: Scenario, python: str, folder:
     """Returns the least gain that the rounds allow: the new server's best rate over today's first failure."""
     (standing,) = Run.read(folder / "out/verify/run").standings.values()
     highest = {trial.config[KNOB] != TODAY: trial.metrics[MAX_RATE] for trial in standing.latest.values()}
-    loads = [(side, share * highest[side != TODAY]) for side in ports for share in (UNDER, OVER)]
-    loads.append((TODAY, UNDER * highest[True] / GOALS["rate"]))
+    loads = [(side, share * highest[side != TODAY]) for side in ports for share in SHARES]
+    loads[0] = (TODAY, SHARES[0] * highest[True] / GOALS["rate"])  # so that the goal itself is put to the test
     rounds = [(ports[side], [f"--request-rate={rate}", f"--num-prompts={RATE_S * rate:.0f}"]) for side, rate in loads]
     results = bench([*((port, ["--num-prompts=16"]) for port in ports.values()), *rounds], scenario, python, folder)
     met, broken = [0.0], [math.inf]
@@ -169,31 +171,42 @@ def wait_until_ready(server: subprocess.Popen, port: int) -> None:
     sys.exit("the server did not start")
 
 
-def measure(name: str, words: list[str], options: argparse.Namespace) -> None:
+def prepare(name: str, options: argparse.Namespace) -> tuple[Scenario, Path]:
     folder = options.to.absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(
         QUIET, VLLM_CACHE_ROOT=f"{folder.parent}/vllm_cache", TRITON_CACHE_DIR=f"{folder.parent}/triton_cache"
     )
     if name in TASKS:
-        scenario = with_real_weights(name, options.real, folder)
-    else:
-        scenario = with_random_weights(name, options.shapes, folder)
-    today, script = [options.vllm, "serve", *scenario.server], folder / "tuned/serve.sh"
-    if options.only != "confirm":
-        own, began = ["--to", str(script.parent), f"out={folder / 'out'}", "tracking.enabled=false"], time.monotonic()
-        own += [f"--hardware={options.hardware}", *scenario.kexp, *words]
-        tune = [sys.executable, "-m", "kexp", "tune", *own, "--", *today]
-        status = subprocess.run(tune, stdout=sys.stderr).returncode
-        seconds, runs = time.monotonic() - began, map(Run.read, folder.glob("out/search*/run"))
-        measured = {trial.config for run in runs for trial in run.trials if trial.ok}
-        print(f"{name}: {len(measured)} configs measured in {seconds:.0f} s, with exit status {status}", flush=True)
-    print(script.read_text(), flush=True)
-    if options.only == "tune" or "unchanged" in script.read_text():
-        return
-    with serving({TODAY: today, "serve.sh": [str(script)]}, folder) as ports:
-        gain = (confirm_rate if name == "rate" else confirm_speed)(ports, scenario, options.client, folder)
-    print(f"{name}: {gain:.3f}x by `vllm bench serve`, and the goal is {GOALS[name]}x", flush=True)
+        return with_real_weights(name, options.real, folder), folder
+    return with_random_weights(name, options.shapes, folder), folder
+
+
+def tune(name: str, words: list[str], options: argparse.Namespace) -> None:
+    (scenario, folder), began = prepare(name, options), time.monotonic()
+    own = ["--to", str(folder / "tuned"), f"out={folder / 'out'}", f"--hardware={options.hardware}"]
+    own += ["tracking.enabled=false", *scenario.kexp, *words, "--", options.vllm, "serve", *scenario.server]
+    status = subprocess.run([sys.executable, "-m", "kexp", "tune", *own], stdout=sys.stderr).returncode
+    seconds, runs = time.monotonic() - began, map(Run.read, folder.glob("out/search*/run"))
+    measured = {trial.config for run in runs for trial in run.trials if trial.ok}
+    print(f"{name}: {len(measured)} configs measured in {seconds:.0f} s, with exit status {status}")
+    print((folder / SCRIPT).read_text(), flush=True)
+
+
+def confirm(names: list[str], options: argparse.Namespace) -> None:
+    """Starts both servers of each scenario that gained, all together, and then measures one at a time."""
+    prepared = {name: prepare(name, options) for name in names}
+    gained = {name: one for name, one in prepared.items() if "unchanged" not in (one[1] / SCRIPT).read_text()}
+    commands = {}
+    for name, (scenario, folder) in gained.items():
+        cache = SMALL_CACHE if name == "lossy" else []  # the others have a fixed cache already
+        commands[folder / TODAY] = [options.vllm, "serve", *scenario.server, *cache]
+        commands[folder / NEW] = [str(folder / SCRIPT), *cache]
+    with serving(commands) as ports:
+        for name, (scenario, folder) in gained.items():
+            own = {side: ports[folder / side] for side in (TODAY, NEW)}
+            gain = (confirm_rate if name == "rate" else confirm_speed)(own, scenario, options.client, folder)
+            print(f"{name}: {gain:.3f}x by `vllm bench serve`, and the goal is {GOALS[name]}x", flush=True)
 
 
 def main() -> None:
@@ -201,6 +214,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help=f"any of {', '.join(GOALS)}; by default all")
     parser.add_argument("--to", type=Path, default=Path("outputs/faster_server"), help="a new folder has cold caches")
     parser.add_argument("--only", choices=("tune", "confirm"), help="one half, where a command's time is limited")
+    parser.add_argument("--together", type=int, default=1, help="scenarios to confirm from one start; an H200 holds 3")
     parser.add_argument("--shapes", type=Path, default=EXPERIMENTS / "models/llama_8b")
     parser.add_argument("--real", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model with real weights")
     parser.add_argument("--hardware", default="auto")
@@ -210,8 +224,11 @@ def main() -> None:
     names = [word for word in options.words if "=" not in word]
     if unknown := set(names) - GOALS.keys():
         parser.error(f"there is no scenario {min(unknown)}")
-    for name in names or GOALS:
-        measure(name, [word for word in options.words if "=" in word], options)
+    chosen = names or list(GOALS)
+    for name in chosen if options.only != "confirm" else ():
+        tune(name, [word for word in options.words if "=" in word], options)
+    for first in range(0, len(chosen), options.together) if options.only != "tune" else ():
+        confirm(chosen[first : first + options.together], options)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ short at any point. It keeps no state but the times, so a resumed search goes on
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,6 @@ from typing import Any
 from kexp.core.point import Case, Config, Point
 from kexp.search.interface import SearchSpace
 
-WORTH = 1.03  # what a change must gain to earn its place in the command
 BEHIND = 1.01  # a server that is further behind today's at any load is slower
 
 Times = Mapping[Config, Mapping[Case, float | None]]
@@ -74,11 +73,11 @@ class Strategy:
 
     def _ties(self) -> list[tuple[str, Any]]:
         """Returns the changes that have been tried once, and then slowed no load by more than the noise."""
-        tries = Counter(item for config in self._times for item in config.items())
+        tries, bar = Counter(item for config in self._times for item in config.items()), worth(self._space.cases)
         return [
             (knob, config[knob])
             for knob, config, without in self._pairs()
-            if tries[knob, config[knob]] == 1 and _is_within(WORTH, self._times[config], self._times[without])
+            if tries[knob, config[knob]] == 1 and _is_within(bar, self._times[config], self._times[without])
         ]
 
     def _pairs(self) -> Iterator[tuple[str, Config, Config]]:
@@ -99,13 +98,18 @@ def best(times: Times, today: Config, cases: Sequence[Case]) -> Config:
     return min(sound, key=lambda config: _cost(times, config, today, cases), default=today)
 
 
+def worth(cases: Iterable[Case]) -> float:
+    """Returns what a change must gain to earn its place in the command. The highest rate is known less exactly."""
+    return 1.15 if any(case.get("rate") == "max" for case in cases) else 1.03
+
+
 def _is_within(factor: float, own: Mapping[Case, float | None], other: Mapping[Case, float | None]) -> bool:
     return all((own.get(case) or math.inf) <= factor * time for case, time in other.items() if time)
 
 
 def _cost(times: Times, config: Config, today: Config, cases: Sequence[Case]) -> tuple[int, float]:
     logs = [math.log(time) for case in cases if (time := times[config].get(case))]
-    return -len(logs), fmean(logs or [0]) + len(changes(config, today)) * math.log(WORTH)
+    return -len(logs), fmean(logs or [0]) + len(changes(config, today)) * math.log(worth(cases))
 
 
 def changes(config: Config, today: Config) -> list[str]:

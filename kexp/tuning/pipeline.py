@@ -63,8 +63,8 @@ def _tune(request: TuneRequest) -> BatchResult:
         details += _export(changed, tables)
     findings, verification = list[Block](), None
     if request.races and (tuned or found.chosen):
-        limits = budget.for_race(found, bool(tuned)) if moves else {}
-        stage, verification = verify.verify(request, found.chosen, tuned, limits)
+        timing = budget.for_race(found, bool(tuned)) if moves else {}
+        stage, verification = verify.verify(request, found.chosen, tuned, timing)
         stages.append(stage)
         events.result("")
         findings += show(report.verdict(verification, bool(found.chosen)))

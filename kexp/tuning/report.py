@@ -17,12 +17,12 @@ from kexp.report.model import Block, Command, Grid, Note, factor
 from kexp.results.rows import error_of
 from kexp.results.run import Result, Run
 from kexp.results.serving import USUAL_METRICS
-from kexp.tuning.climb import WORTH
+from kexp.tuning.climb import worth
 from kexp.tuning.experiment import side_by_side
 from kexp.tuning.levers import Move
 from kexp.tuning.request import STREAMS, TuneRequest
 from kexp.tuning.script import Edit, edited
-from kexp.tuning.search import RACE_STARTS, Effect, Found
+from kexp.tuning.search import CONFIG_S, RACE_STARTS, Effect, Found
 from kexp.tuning.stages import TunedTable
 from kexp.tuning.verify import FORCED, TUNED, UNTUNED, Verification
 
@@ -30,7 +30,6 @@ PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SIZE_AXES = ("M", "batch")
 USAGES = {Used.YES: "read", Used.IF_FORCED: "read only if Triton is forced", Used.NO: "nothing to tune"}
 VARIANTS = {UNTUNED: "the new flags", TUNED: "the folder", FORCED: "the folder and Triton forced"}
-CONFIG_S = 100  # to start, check and measure one config: a start of an 8B model takes 60 to 100 s
 
 
 def plan_json(request: TuneRequest, requirements: Sequence[TableRequirement]) -> dict[str, Any]:
@@ -107,7 +106,8 @@ def _effect_cells(effect: Effect, is_chosen: bool) -> dict[str, str]:
     elif not trial.is_valid:
         outcome = f"{trial.status}: {error_of(trial)}".removeprefix("ok: ")
     else:
-        outcome = f"lost: a change must gain {WORTH - 1:.0%}" if low >= 1 and high < WORTH else "lost"
+        bar = worth(one.case for one in effect.trials)
+        outcome = f"lost: a change must gain {bar - 1:.0%}" if low >= 1 and high < bar else "lost"
     return {
         "change": " ".join(effect.move.edit.flags),
         "gain": " to ".join(dict.fromkeys(map(factor, (low, high)))) if effect.ratios else "",

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kexp.bench.serving.bench import SEARCH_ROUNDS
 from kexp.core import events
+from kexp.core.experiment import Method
 from kexp.core.point import Config, Point
 from kexp.core.processes import usable_cores
 from kexp.core.stats import UNMEASURED_STARTS
@@ -16,6 +17,7 @@ from kexp.results.batch import BatchResult
 from kexp.results.run import Run
 from kexp.results.serving import server_record
 from kexp.runner.loop import SEARCH_SHARE
+from kexp.search.finals import FIRST_SERVER_ROUNDS
 from kexp.tuning import climb
 from kexp.tuning.experiment import gpu_sets, serving_experiment, side_by_side
 from kexp.tuning.levers import Move
@@ -24,6 +26,7 @@ from kexp.tuning.script import Edit
 from kexp.tuning.stages import run_servers, with_status
 
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
+CONFIG_S, ROUND_S = 100, 3  # until they are measured: a start of an 8B model takes 60 to 100 s
 THREADS = "OMP_NUM_THREADS"
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
@@ -42,8 +45,10 @@ class Found(NamedTuple):
     chosen: Sequence[Move] = ()
     effects: Sequence[Effect] = ()
     untried: Sequence[Move] = ()
-    config_s: float = 0
+    config_s: float = CONFIG_S
     """The longest that it took to start, check and measure today's server or the best."""
+    round_s: float = ROUND_S
+    """The same, for one round at every load."""
     failure: str | None = None
     """Why there was nothing to compare with."""
     gain: float = 1
@@ -61,16 +66,18 @@ class Budget:
     def for_tables(self, found: Found) -> float:
         return max(self._left_s - RACE_STARTS * found.config_s, TABLES_SHARE * self.seconds)
 
-    def for_race(self, found: Found, has_tables: bool) -> dict[str, Any]:
-        """Returns the race's limits, as keys of its experiment.
+    def for_race(self, found: Found, has_tables: bool) -> dict[str, int]:
+        """Returns the race's `timing:`, with as many rounds and starts as the time should allow.
 
-        It gets at least the time to measure every rival, since without it the rest would be wasted. Past the budget,
-        today's server starts again only for a gain that could not be proved otherwise.
+        The race has no clock, since all would be wasted if it ended before every rival had been measured. Past the
+        budget, today's server starts again only for a gain that could not be proved otherwise.
         """
         servers = 4 if has_tables else 2
-        needed_s = 1.5 * servers * found.config_s + 10  # a quarter goes to the finals
-        starts = {"timing": {"max_starts": 1}} if needed_s > self._left_s and found.gain > CLEAR_GAIN else {}
-        return {"budget": {"seconds": round(max(self._left_s, needed_s))}, **starts}
+        first_s = servers * found.config_s
+        spare_s = max(self._left_s - first_s, first_s / 2)
+        rounds = max(FIRST_SERVER_ROUNDS, int(spare_s / (servers * found.round_s)))
+        starts = 1 if first_s + spare_s > self._left_s and found.gain > CLEAR_GAIN else 1 + spare_s // found.config_s
+        return {"max_rounds": min(rounds, Method.max_rounds), "max_starts": min(int(starts), Method.max_starts)}
 
     @property
     def _left_s(self) -> float:
@@ -149,12 +156,13 @@ def _read(run: Run, moves: Sequence[Move]) -> Found:
     chosen = [move for knob in winner for move in moves if (move.knob, move.value) == (knob, winner[knob])]
     untried = [move for move in moves if move.edit.flags not in effects]
     gains = [a.time / b.time for a, b in zip(trials[today], trials[winner], strict=True) if a.is_valid and b.is_valid]
-    config_s = max(_seconds(run, today), _seconds(run, winner))
-    return Found(chosen, list(effects.values()), untried, config_s, gain=max(gains, default=1))
+    config_s, round_s = map(max, _seconds(run, today), _seconds(run, winner))
+    return Found(chosen, list(effects.values()), untried, config_s, round_s, gain=max(gains, default=1))
 
 
-def _seconds(run: Run, config: Config) -> float:
+def _seconds(run: Run, config: Config) -> tuple[float, float]:
+    """Returns how long a config took in all, and for one round at every load."""
     record = server_record(run, config)
-    rounds = [*record.get("measurements", ()), *record.get("left_out", ())]
+    kept_s, left_out_s = (sum(one["seconds"] for one in record.get(key, ())) for key in ("measurements", "left_out"))
     start_s, check_s = max(record.get("start_s", [0])), record.get("answers", {}).get("seconds", 0)
-    return float(start_s + check_s + sum(one["seconds"] for one in rounds))
+    return (start_s + check_s + kept_s + left_out_s, kept_s / SEARCH_ROUNDS) if kept_s else (CONFIG_S, ROUND_S)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kexp.core import events, layout
 from kexp.core.errors import InputError
@@ -110,7 +110,7 @@ def require_server(request: TuneRequest, requirements: Sequence[TableRequirement
 
 
 def verify(
-    request: TuneRequest, moves: Sequence[Move], requirements: Sequence[TableRequirement], limits: Mapping[str, Any]
+    request: TuneRequest, moves: Sequence[Move], requirements: Sequence[TableRequirement], timing: Mapping[str, int]
 ) -> tuple[BatchResult, Verification]:
     """Races today's server against one with these moves, and against those that also read the tables."""
     folder = (request.folder / "verify").absolute()
@@ -129,7 +129,7 @@ def verify(
     if (sharing := side_by_side(request, moves)) and not sharing[1]:  # the command itself leaves room for rivals
         experiment["engine"]["starts_at_once"] = sharing[0] // gpu_sets(request)
     rivals = [{**{move.knob: move.value for move in moves}, KNOB: variant} for variant in variants]
-    experiment |= {"strategy": {"name": "list", "configs": rivals}, **limits}
+    experiment |= {"strategy": {"name": "list", "configs": rivals}, "timing": dict(timing)}
     # It starts afresh, since an earlier race may have been of other files in the same folder.
     stage = run_servers(request, folder, "verify", experiment, request.race_overrides, fresh=True)
     verification = Verification([], ["No server was measured."], [], random)

@@ -358,16 +358,20 @@ def test_no_server_starts_that_the_budget_would_cut_short(tune, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("budget_s", "gain", "limits"),
-    [
-        (1000, 1.4, {"budget": {"seconds": 1000}}),
-        (200, 1.4, {"budget": {"seconds": 310}, "timing": {"max_starts": 1}}),
-        (200, 1.1, {"budget": {"seconds": 310}}),
-    ],
+    ("budget_s", "gain", "round_s", "rounds", "starts"),
+    [(1000, 1.4, 2, 16, 4), (200, 1.4, 2, 16, 1), (200, 1.1, 2, 16, 2), (200, 1.4, 25, 4, 1), (600, 1.1, 25, 8, 4)],
 )
-def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, limits, monkeypatch):
+def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, round_s, rounds, starts, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.time.monotonic", lambda: 0)
-    assert Budget(budget_s, began=0).for_race(Found(config_s=100, gain=gain), has_tables=False) == limits
+    timing = Budget(budget_s, began=0).for_race(Found(config_s=100, round_s=round_s, gain=gain), has_tables=False)
+    assert timing == {"max_rounds": rounds, "max_starts": starts}
+
+
+def test_a_race_that_takes_longer_than_the_search_foretold_keeps_its_gain(tune, monkeypatch):
+    monkeypatch.setattr(Budget, "_left_s", 0)
+    monkeypatch.setattr(search, "_seconds", lambda *_: (1e-3, 1e-3))
+    tune(["fast"])
+    assert script() == " --pace-a 0.4 " and "budget" not in Path("out/verify/verify.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -388,3 +392,9 @@ def test_a_lever_that_was_asked_for_and_does_not_apply_says_what_it_needs(cli):
     write_json("m/config.json", **LLAMA)
     done = cli("tune", "--plan", "engine.levers.draft.values=[org/draft]", "--", "vllm", "serve", "m")
     assert "engine.levers.draft is not tried: either `real and" in done.stderr
+
+
+def test_a_change_must_gain_more_in_the_highest_rate_than_in_a_steady_load():
+    today, changed = Point(a=0), Point(a=1)
+    for case, expected in ((HIGH, changed), (Point(rate="max"), today)):
+        assert climb.best({today: {case: 1.1}, changed: {case: 1.0}}, today, [case]) == expected

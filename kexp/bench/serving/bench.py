@@ -44,6 +44,7 @@ class ServingBench:
         self._experiment, self._serving, self._deadline = experiment, experiment.serving, deadline
         self._requests = make_requests(self._serving.workload, self._serving.engine.takes_tokens, experiment.seed)
         self._waiting, self._search_deadline = list[Config](), math.inf
+        self._measuring_s: list[float] = []
         self._runner = asyncio.Runner()
         self._work: asyncio.Task[None] | None = None
         self._done: deque[Trial] = deque()
@@ -66,13 +67,14 @@ class ServingBench:
 
     @property
     def capacity(self) -> int:
-        """How many servers start at once, less any control. It is 0 once no start would end within the search.
+        """How many servers start at once, less any control. It is 0 once none would be measured within the search.
 
-        That takes two starts to tell, since the first may have filled the caches. A live option needs no start.
+        It takes two starts to tell how long a start is, since the first may have filled the caches.
         """
-        engine, times_s = self._serving.engine, self._fleet.start_times_s
-        is_too_late = len(times_s) > 1 and time.monotonic() + min(times_s) > self._search_deadline
-        return 0 if is_too_late and not engine.live_options else engine.starts_at_once - (self._control is not None)
+        starts_s = self._fleet.start_times_s
+        needed_s = min(self._measuring_s, default=0) + (min(starts_s) if len(starts_s) > 1 else 0)
+        is_too_late = time.monotonic() + needed_s > self._search_deadline
+        return 0 if is_too_late else self._serving.engine.starts_at_once - (self._control is not None)
 
     @property
     def description(self) -> Description:
@@ -194,6 +196,8 @@ class ServingBench:
             self._standings.add([trial])
             self._done.append(trial)
             self._has_result.set()
+        if spent_s := sum(one["seconds"] for case in cases for one in self._rounds[Phase.SEARCH, case, config]):
+            self._measuring_s.append(spent_s)
 
     @property
     def _control(self) -> Config | None:
@@ -222,8 +226,11 @@ class ServingBench:
         """Returns the cost beyond which one round settles a config's search. It is then no finalist either."""
         if config == self._experiment.space.default or self._experiment.method.rounds:
             return math.inf
-        best_us = min((leader.time for leader in self._standings[case].ranking()), default=math.inf)
-        return LOST * self._drift[case] * best_us
+        # The leader's slowest round, since a search for the highest rate may be unlucky in its arrivals.
+        leaders = self._standings[case].ranking()[:1]
+        rounds = (one for leader in leaders for one in self._rounds[Phase.SEARCH, case, leader.config])
+        costs = (self._serving.objective.cost_us(one) / one.get(DRIFT, 1) for one in rounds)
+        return LOST * self._drift[case] * max(costs, default=math.inf)
 
     async def _run_rounds(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> Trial | None:
         """Measures the missing rounds. Returns the trial of a config that fails, if one does."""
