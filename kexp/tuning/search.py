@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from kexp.bench.serving.bench import SEARCH_ROUNDS
 from kexp.core import events
 from kexp.core.experiment import Method
+from kexp.core.fields import Fields
 from kexp.core.point import Config, Point
 from kexp.core.processes import usable_cores
 from kexp.core.stats import UNMEASURED_STARTS
@@ -17,7 +19,6 @@ from kexp.results.batch import BatchResult
 from kexp.results.run import Run
 from kexp.results.serving import server_record
 from kexp.runner.loop import SEARCH_SHARE
-from kexp.search.finals import FIRST_SERVER_ROUNDS
 from kexp.tuning import climb
 from kexp.tuning.experiment import gpu_sets, serving_experiment, side_by_side
 from kexp.tuning.levers import Move
@@ -75,7 +76,7 @@ class Budget:
         servers = 4 if has_tables else 2
         first_s = servers * found.config_s
         spare_s = max(self._left_s - first_s, first_s / 2)
-        rounds = max(FIRST_SERVER_ROUNDS, int(spare_s / (servers * found.round_s)))
+        rounds = max(2 * SEARCH_ROUNDS, int(spare_s / (servers * found.round_s)))
         starts = 1 if first_s + spare_s > self._left_s and found.gain > CLEAR_GAIN else 1 + spare_s // found.config_s
         return {"max_rounds": min(rounds, Method.max_rounds), "max_starts": min(int(starts), Method.max_starts)}
 
@@ -117,7 +118,9 @@ def _search(
     experiment, _ = serving_experiment(request, folder, moves, requirements)
     experiment["engine"] |= {"starts_at_once": at_once, "spread": gpu_sets(request)}
     # The race is this search's finals. These limits leave out the search's own finals, so it gets all the time.
-    experiment["timing"] = {"max_rounds": SEARCH_ROUNDS, "max_starts": 1}
+    # A round for the highest rate takes as long as a start, so it gets one, in which all meet the same arrivals.
+    is_rate = "max" in Fields(experiment["cases"], "cases").sequence("rate")
+    experiment["timing"] = {"max_rounds": 1 if is_rate else SEARCH_ROUNDS, "max_starts": 1}
     experiment["strategy"] = {"source": climb.__name__, "live": sorted({move.knob for move in moves if move.limits})}
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}
     overrides, fresh = request.race_overrides.without("timing"), request.overrides.is_set_to("fresh", True)
@@ -161,8 +164,11 @@ def _read(run: Run, moves: Sequence[Move]) -> Found:
 
 
 def _seconds(run: Run, config: Config) -> tuple[float, float]:
-    """Returns how long a config took in all, and for one round at every load."""
+    """Returns how long a race would take to start, check and measure a config, and then for each further round."""
     record = server_record(run, config)
-    kept_s, left_out_s = (sum(one["seconds"] for one in record.get(key, ())) for key in ("measurements", "left_out"))
+    if not (rounds := record.get("measurements")):
+        return CONFIG_S, ROUND_S
+    round_s = len(run.manifest.rows) * fmean(one["seconds"] for one in rounds)
+    warm_up_s = sum(one["seconds"] for one in record.get("left_out", ()))
     start_s, check_s = max(record.get("start_s", [0])), record.get("answers", {}).get("seconds", 0)
-    return (start_s + check_s + kept_s + left_out_s, kept_s / SEARCH_ROUNDS) if kept_s else (CONFIG_S, ROUND_S)
+    return start_s + check_s + warm_up_s + SEARCH_ROUNDS * round_s, round_s

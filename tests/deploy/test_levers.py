@@ -359,7 +359,7 @@ def test_no_server_starts_that_the_budget_would_cut_short(tune, monkeypatch):
 
 @pytest.mark.parametrize(
     ("budget_s", "gain", "round_s", "rounds", "starts"),
-    [(1000, 1.4, 2, 16, 4), (200, 1.4, 2, 16, 1), (200, 1.1, 2, 16, 2), (200, 1.4, 25, 4, 1), (600, 1.1, 25, 8, 4)],
+    [(1000, 1.4, 2, 16, 4), (200, 1.4, 2, 16, 1), (200, 1.1, 2, 16, 2), (200, 1.4, 25, 6, 1), (600, 1.1, 25, 8, 4)],
 )
 def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, round_s, rounds, starts, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.time.monotonic", lambda: 0)

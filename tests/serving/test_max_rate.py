@@ -21,6 +21,7 @@ from kexp.bench.serving.max_rate import LOWEST, STEP, find_max_rate
 from kexp.bench.serving.requests import Request, arrivals
 from kexp.bench.serving.server_run import ServerRun
 from kexp.core.constraints import Constraint
+from kexp.core.files import read_json
 from kexp.core.serving import MAX_RATE, Objective
 from kexp.core.stats import paired_gain
 from kexp.hardware.gpu import Gpu
@@ -140,6 +141,19 @@ def test_configs_are_ranked_and_raced_by_their_highest_rate_and_the_run_resumes(
     assert not sweep.sent and table("run")["entries"][0]["config"] == {"ms": 200}
     sweep.run(QUIET, "objective.limits=[max(ttft_p50_ms, 0) < 1, 'tpot_p99_ms < 2', tpot_p50_ms<3]", expect=1)
     assert Run.read(Path("run")).provenance["limited"] == ("tpot_p50_ms", "tpot_p99_ms", "ttft_p50_ms")
+
+
+def test_one_round_ranks_the_configs_with_no_finals(sweep):
+    sweep.run(QUIET, "timing.max_rounds=1")
+    assert {(trial["phase"], trial["metrics"]["rounds"]) for trial in trials("run")} == {("search", 1)}
+    assert table("run")["entries"][0]["config"] == {"ms": 200}
+
+
+def test_finals_that_the_searchs_rounds_do_not_decide_add_to_them(sweep):
+    sweep.run(QUIET, "space.knobs.ms=[400,390]", "timing.max_rounds=5", "timing.max_starts=1")
+    assert {len(trial["samples_us"]) for trial in trials("run", "final")} == {5}
+    records = [read_json(path) for path in Path("run/servers").glob("*/report.json")]
+    assert [len(record["measurements"]) for record in records] == [5, 5]
 
 
 def test_another_objective_is_refused(sweep):

@@ -54,7 +54,7 @@ class ServingBench:
         self._raced: set[Case] = set()
         self._drift = defaultdict[Case, float](lambda: 1.0)
         self._starts_at_drift: dict[Case, int] = {}
-        self._search_rounds = min(experiment.method.rounds or SEARCH_ROUNDS, SEARCH_ROUNDS)
+        self._search_rounds = min(experiment.method.rounds or experiment.method.max_rounds, SEARCH_ROUNDS)
 
     def __enter__(self) -> Self:
         return self
@@ -142,16 +142,20 @@ class ServingBench:
         search's rounds, which may be enough to decide.
         """
         self.cancel()
+        method = self._experiment.method
+        if method.max_rounds == 1 and not method.rounds:  # one round has no interval
+            return []
         is_first, self._raced = case not in self._raced, self._raced | {case}
         searched = [self._rounds[Phase.SEARCH, case, config] for config in configs]
         lacking = [config for config in configs if len(self._rounds[phase, case, config]) < rounds]
         down = [config for config in lacking if config not in self._fleet]
         trials: list[Trial] = []
         is_whole = all(len(own) == self._search_rounds for own in searched)  # a loser moves up if the leaders fail
-        method = self._experiment.method
         wants_no_more = method.max_starts == 1 and method.max_rounds <= self._search_rounds
         if is_first and (down or case.get("rate") == "max" or wants_no_more) and is_whole and not method.rounds:
             trials = [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
+            if case.get("rate") == "max":  # such rounds are too dear to be made again
+                self._rounds |= {(phase, case, one): list(own) for one, own in zip(configs, searched, strict=True)}
             if not self._needs_start(case, trials):
                 return self._with_start_noise(case, trials)
         round_s = sum(medians(own)["seconds"] for own in searched if own)

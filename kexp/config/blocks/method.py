@@ -35,7 +35,7 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
         timeout.number("start_s") or math.inf,
         check.text("compare"),
         check.text("stress"),
-        timing.integer("max_rounds", least=2) or Method.max_rounds,
+        timing.integer("max_rounds") or Method.max_rounds,
         timing.integer("max_starts") or Method.max_starts,
         timeout.number("derived_compile_s") or math.inf,
     )
