@@ -2,6 +2,7 @@
 
     faster_server.py lossy             Llama 8B's shapes with --lossy, at 16 streams, in 10 minutes
     faster_server.py rate              the same without --lossy: the highest rate of mixed prompts within two limits
+    faster_server.py short_rate        the same with shorter prompts, hardly any of which breaks a limit by itself
     faster_server.py lora              the same with four adapters, at 16 streams
     faster_server.py rewrite explain   SmolLM2 with real weights at one stream, on prompts that rewrite or explain code
 
@@ -38,14 +39,15 @@ from kexp.tuning.experiment import TODAY
 from kexp.tuning.stubs import write_adapter
 from kexp.tuning.verify import KNOB
 
-GOALS = {"lossy": 1.35, "rate": 1.5, "lora": 1.12, "rewrite": 1.0, "explain": 1.0}
+GOALS = {"lossy": 1.35, "rate": 1.5, "short_rate": 1.5, "lora": 1.12, "rewrite": 1.0, "explain": 1.0}
+PROMPT_TOKENS = {"rate": (200, 3800), "short_rate": (200, 2500)}
 TASKS = {"rewrite": "Rewrite this code, with `x` as its first argument", "explain": "Explain this code in plain words"}
 CHAT = "<|im_start|>user\n{}:\n\n{}<|im_end|>\n<|im_start|>assistant\n"  # SmolLM2's template
 LIMITS = {"ttft": ("ttft", 1000), "itl": ("token_gap", 50)}  # by vLLM's name: kexp's, and the p99 in milliseconds
 NEW, SCRIPT = "new", "tuned/serve.sh"
-ROUNDS, START_S = 4, 600
+ROUNDS, START_S = 6, 600
 SMALL_CACHE, LARGE_CACHE = (["--gpu-memory-utilization=0.05", f"--kv-cache-memory-bytes={n}G"] for n in (2, 12))
-SHARES, RATE_S = (0.7, 0.9, 1.3), 15  # each server is sent these multiples of its highest rate, for so long
+SHARES, RATE_S = {TODAY: (1, 1.3, 1.7), NEW: (0.8, 1)}, 15  # each is sent these multiples of its highest rate, so long
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CLIENT = """
 import json, sys
@@ -66,15 +68,16 @@ class Scenario(NamedTuple):
 def with_random_weights(name: str, shapes: Path, folder: Path) -> Scenario:
     model = shutil.copytree(shapes, folder.with_name("model"), dirs_exist_ok=True)
     write_tokenizer(model, read_json(model / "config.json")["vocab_size"])
-    server = [str(model), "--load-format", "dummy", *{"lossy": [], "rate": LARGE_CACHE}.get(name, SMALL_CACHE)]
-    client = ["--dataset-name=random", "--ignore-eos"]
-    if name == "rate":
+    cache = [] if name == "lossy" else LARGE_CACHE if name in PROMPT_TOKENS else SMALL_CACHE
+    server, client = [str(model), "--load-format", "dummy", *cache], ["--dataset-name=random", "--ignore-eos"]
+    if name in PROMPT_TOKENS:
+        least, most = PROMPT_TOKENS[name]
         limits = ", ".join(f"{ours}_p99_ms < {ms}" for ours, ms in LIMITS.values())
-        workload = "workload={samples:32,input_len:[200,2500],output_len:96}"
+        workload = f"workload={{samples:32,input_len:[{least},{most}],output_len:96}}"
+        spread = json.dumps({"input": (most - least) / (most + least), "output": 0})
+        client += [f"--random-input-len={(least + most) // 2}", f"--random-range-ratio={spread}"]
         words = ["cases.rate=max", f"objective.limits=[{limits}]", workload]
-        spread = json.dumps({"input": 1150 / 1350, "output": 0})
-        lengths = ["--random-input-len=1350", "--random-output-len=96", f"--random-range-ratio={spread}"]
-        return Scenario(server, words, [*client, *lengths])
+        return Scenario(server, words, [*client, "--random-output-len=96"])
     client += ["--random-input-len=512", "--random-output-len=64", "--num-prompts=64", "--max-concurrency=16"]
     if name == "lossy":
         return Scenario(server, ["--lossy", "budget.seconds=600"], client)
@@ -124,10 +127,9 @@ def bench(rounds: list[tuple[int, list[str]]], scenario: Scenario, python: str, 
     """Returns the result of `vllm bench serve` for each port and load."""
     common = ["vllm", "bench", "serve", "--host=127.0.0.1", "--model", scenario.server[0], "--temperature=0"]
     common += ["--disable-tqdm", "--ready-check-timeout-sec=0", "--save-result", f"--result-dir={folder}"]
-    calls = [
-        [*common, *scenario.client, f"--port={port}", *load, f"--seed={n}", f"--result-filename={n}.json"]
-        for n, (port, load) in enumerate(rounds)
-    ]
+    calls = [[*common, *scenario.client, f"--port={port}", *load] for port, load in rounds]
+    for n, call in enumerate(calls):  # with its own salt, no round finds its prompts in the cache
+        call += [f"--seed={n}", f"--result-filename={n}.json", f"--extra-body={json.dumps({'cache_salt': str(n)})}"]
     with (folder / "client.log").open("w") as log:
         subprocess.run([python, "-c", CLIENT, json.dumps(calls)], stdout=log, stderr=log, check=True)
     results = [read_json(folder / f"{number}.json") for number in range(len(rounds))]
@@ -148,8 +150,7 @@ def confirm_rate(ports: dict[str, int], scenario: Scenario, python: str, folder:
     """Returns the least gain that the rounds allow: the new server's best rate over today's first failure."""
     (standing,) = Run.read(folder / "out/verify/run").standings.values()
     highest = {trial.config[KNOB] != TODAY: trial.metrics[MAX_RATE] for trial in standing.latest.values()}
-    loads = [(side, share * highest[side != TODAY]) for side in ports for share in SHARES]
-    loads[0] = (TODAY, SHARES[0] * highest[True] / GOALS["rate"])  # so that the goal itself is put to the test
+    loads = [(side, share * highest[side != TODAY]) for side in ports for share in SHARES[side]]
     rounds = [(ports[side], [f"--request-rate={rate}", f"--num-prompts={RATE_S * rate:.0f}"]) for side, rate in loads]
     results = bench([*((port, ["--num-prompts=16"]) for port in ports.values()), *rounds], scenario, python, folder)
     met, broken = [0.0], [math.inf]
@@ -205,7 +206,7 @@ def confirm(names: list[str], options: argparse.Namespace) -> None:
     with serving(commands) as ports:
         for name, (scenario, folder) in gained.items():
             own = {side: ports[folder / side] for side in (TODAY, NEW)}
-            gain = (confirm_rate if name == "rate" else confirm_speed)(own, scenario, options.client, folder)
+            gain = (confirm_rate if name in PROMPT_TOKENS else confirm_speed)(own, scenario, options.client, folder)
             print(f"{name}: {gain:.3f}x by `vllm bench serve`, and the goal is {GOALS[name]}x", flush=True)
 
 

@@ -102,12 +102,14 @@ def _facts(request: TuneRequest) -> dict[str, Any]:
     goals = " ".join(map(str, [objective.get("metric"), *objective.sequence("limits")]))
     file = load["workload"].get("file")
     first = next(read_samples(Path(str(file)).expanduser(), Counter()), None) if file else None
+    is_quantized = bool(request.settings.quantization) or model.precision not in (None, "bf16", "fp16", "fp32")
     return {
         **{name: 0 if hardware.is_interpreter else figure or 0 for name, figure in hardware.figures().items()},
         "gpu": not hardware.is_interpreter,
         "release": tuple(map(int, re.findall(r"\d+", request.engine_version or NEWEST)[:3])),
         "tp": request.settings.tp,
-        "quantized": bool(request.settings.quantization) or model.precision not in (None, "bf16", "fp16", "fp32"),
+        "quantized": is_quantized,
+        "fp8": "fp8" in f"{request.settings.quantization} {model.precision}" if is_quantized else request.lossy,
         "moe": bool(model.moe),
         "mla": bool(model.mla),
         "mtp": bool(request.config and any(map(TextConfig(request.config).get, MTP_FIELDS))),
