@@ -7,8 +7,8 @@ its folder since the last call. A new process meets none of that, and takes all 
 import logging
 import signal
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
@@ -24,9 +24,20 @@ from kexp.results.batch import BatchResult
 PATIENCE_S = 30  # for writing the results so far, and for the children to end
 
 
-def run_isolated(work: Callable[[], BatchResult]) -> BatchResult:
-    """Emits the work's events, handles its log records and raises its errors in this process. `work` is pickled."""
+@contextmanager
+def prepared_process(prepare: Callable[[], None]) -> Iterator[HelperProcess]:
+    """Starts a process for `run_isolated` ahead of its work, so that its imports pass while the caller is busy."""
     helper = HelperProcess(__name__, {})
+    try:
+        helper.connection.send(prepare)
+        yield helper
+    finally:
+        helper.stop()
+
+
+def run_isolated(work: Callable[[], BatchResult], prepared: HelperProcess | None = None) -> BatchResult:
+    """Emits the work's events, handles its log records and raises its errors in this process. `work` is pickled."""
+    helper = prepared or HelperProcess(__name__, {})
     try:
         helper.connection.send((work, logs.root.getEffectiveLevel()))
         answer = _relay_events(helper.connection, None)
@@ -44,7 +55,9 @@ def serve(connection: Connection) -> None:
     answer: BatchResult | BaseException
     try:
         with events.listening(connection.send), events.warnings_as_events():
-            work, level = connection.recv()
+            while callable(message := connection.recv()):
+                message()
+            work, level = message
             logs.root.handlers = [QueueHandler(SimpleNamespace(put_nowait=connection.send))]
             logs.root.setLevel(level)
             answer = replace(work())  # the copy leaves behind any runs that have been read

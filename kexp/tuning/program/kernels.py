@@ -6,7 +6,8 @@ the kernels that hold the time at once. The third gives any time that is left to
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -20,11 +21,12 @@ from kexp.config.request import BatchRequest, Override, Overrides
 from kexp.core import events
 from kexp.core.experiment import StageEnd
 from kexp.core.point import without_none
+from kexp.core.processes import HelperProcess
 from kexp.engines.loader import read_table
 from kexp.results.batch import BatchKind, BatchResult
 from kexp.runner.batch import run_batch
 from kexp.runner.command import start_device_early
-from kexp.runner.isolated import run_isolated
+from kexp.runner.isolated import prepared_process, run_isolated
 from kexp.tuning.program.request import FOR_THE_STARTS, ProgramRequest
 from kexp.tuning.stages import RUNS
 
@@ -66,7 +68,19 @@ def divide(shares: Mapping[str, float], seconds: float) -> dict[str, float]:
     return {name: round(seconds * shares[name] / sum(map(shares.__getitem__, names)), 1) for name in names}
 
 
-def run_kernels(request: ProgramRequest, budgets: Mapping[str, Allotment], *keys: str) -> BatchResult:
+def process_for_kernels(request: ProgramRequest) -> AbstractContextManager[HelperProcess]:
+    """Starts the process of the next stage, which imports kexp and torch, but does not open the GPU yet."""
+    return prepared_process(partial(_prepare, request.overrides))
+
+
+def _prepare(overrides: Overrides) -> None:
+    """Unpickling this function imports all that a stage needs."""
+    start_device_early(overrides)
+
+
+def run_kernels(
+    request: ProgramRequest, budgets: Mapping[str, Allotment], keys: Sequence[str], process: HelperProcess | None = None
+) -> BatchResult:
     """Runs the named experiments, and leaves no worker to hold the GPU's memory."""
     captured, runs = request.folder / CAPTURED, request.folder.absolute() / RUNS
     if not budgets:
@@ -77,7 +91,7 @@ def run_kernels(request: ProgramRequest, budgets: Mapping[str, Allotment], *keys
     batch = BatchRequest(paths, overrides, request.command, config_dir=request.config_dir, out=runs, stage="kernels")
     outside = copy_context()
     with events.listening(lambda event: outside.run(_as_progress, event)):
-        return run_isolated(partial(_run, batch, budgets, request.remote_listener))
+        return run_isolated(partial(_run, batch, budgets, request.remote_listener), process)
 
 
 def _as_progress(event: events.Message | events.Progress) -> None:

@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -16,7 +16,7 @@ from kexp.config.request import exists
 from kexp.core import events, layout, secrets
 from kexp.core.errors import RESUME, InputError, KexpError
 from kexp.core.files import write_text
-from kexp.core.processes import usable_cores
+from kexp.core.processes import HelperProcess, usable_cores
 from kexp.pinning.folder import Misses
 from kexp.probe.record import Beat, ProbeSettings
 from kexp.report.folder import write_batch
@@ -28,7 +28,16 @@ from kexp.results.export import replace_file
 from kexp.results.run import Run
 from kexp.tracking.tracker import start_tracker, track
 from kexp.tuning.program import report, starts
-from kexp.tuning.program.kernels import CAPTURED, COMPILE_S, Allotment, CapturedKernel, divide, run_kernels, worthy
+from kexp.tuning.program.kernels import (
+    CAPTURED,
+    COMPILE_S,
+    Allotment,
+    CapturedKernel,
+    divide,
+    process_for_kernels,
+    run_kernels,
+    worthy,
+)
 from kexp.tuning.program.race import Advice, ProgramRace
 from kexp.tuning.program.request import ProgramRequest
 from kexp.tuning.program.starts import ProgramError, Start
@@ -37,7 +46,7 @@ from kexp.tuning.stages import show, with_jobs
 PINS, UNFINISHED, MISSES = "raced", "unfinished", "misses.jsonl"
 BUDGET_S = 110
 SEARCH_SHARE = 0.25  # of the time of all else, which the search gets by default where starts are slow
-SPARE_CORES = 8  # with so many, logging the runs does not slow the starts of the race
+SPARE_CORES = 8  # with so many, kexp's imports and logging do not slow the starts that are timed
 CLOSING_S = 8  # the last stage's own start, and the report
 
 
@@ -77,26 +86,23 @@ class ProgramTuning:
         self._result = BatchResult(request.folder.absolute(), BatchKind.TUNE, {})
 
     def run(self) -> BatchResult:
-        request, first = self._request, self._capture()
-        functions = {name: function for record in first.records for name, function in record.functions.items()}
-        with self._store.locked():
-            records = self._store.records()
-        kernels = [
-            CapturedKernel(place.name, functions[record.name], record.configs)
-            for place, record in records.items()
-            if record.launches and record.name in functions
-        ]
-        # A job that logged itself would keep back a quarter of its time for that.
-        keys = ["tracking.enabled=false", *(["hardware=cpu"] if first.most("is_interpreted") else [])]
-        own = {kernel.name: Allotment("own configs") for kernel in kernels if kernel.own_configs > 1}
-        self._add(run_kernels(request, own, *keys))
+        request = self._request
+        with process_for_kernels(request) as process:
+            first = self._capture()
+            functions = {name: function for record in first.records for name, function in record.functions.items()}
+            kernels = self._captured(functions)
+            # A job that logged itself would keep back a quarter of its time for that.
+            keys = ["tracking.enabled=false", *(["hardware=cpu"] if first.most("is_interpreted") else [])]
+            own = {kernel.name: Allotment("own configs") for kernel in kernels if kernel.own_configs > 1}
+            self._add(run_kernels(request, own, keys, process))
 
-        probe, unpinned = self._profile(first)
-        race = ProgramRace(set(functions.values()), [unpinned], has_steps=probe.beat != Beat.LAUNCH)
-        profile = race.breakdown(race.unpinned)
-        shown = [*show(report.where_time_goes(race, probe))]
-        shares = {kernel.name: profile.share(kernel.function) for kernel in kernels}
-        seconds = self._search(shares, time.monotonic() + self._search_s(unpinned), keys)
+        with process_for_kernels(request) if usable_cores() >= SPARE_CORES else nullcontext() as next_process:
+            probe, unpinned = self._profile(first)
+            race = ProgramRace(set(functions.values()), [unpinned], has_steps=probe.beat != Beat.LAUNCH)
+            profile = race.breakdown(race.unpinned)
+            shown = [*show(report.where_time_goes(race, probe))]
+            shares = {kernel.name: profile.share(kernel.function) for kernel in kernels}
+            seconds = self._search(shares, time.monotonic() + self._search_s(unpinned), keys, next_process)
 
         runs = [run for run in self._result.runs if run.results and run.manifest.finished]
         pins = _write_pins(request.folder / PINS, runs)
@@ -131,6 +137,15 @@ class ProgramTuning:
         write_text(marker, line)
         return first
 
+    def _captured(self, functions: Mapping[str, str]) -> list[CapturedKernel]:
+        with self._store.locked():
+            records = self._store.records()
+        return [
+            CapturedKernel(place.name, functions[record.name], record.configs)
+            for place, record in records.items()
+            if record.launches and record.name in functions
+        ]
+
     def _profile(self, first: Start) -> tuple[ProbeSettings, Start]:
         """Returns how the program can be timed, and its first unpinned start."""
         probe = starts.timing(self._request, first)
@@ -141,21 +156,23 @@ class ProgramTuning:
             start = starts.start(self._request, "unpinned_1", probe, {})
         return probe, _require_steps(start)
 
-    def _search(self, shares: Mapping[str, float], until: float, keys: Sequence[str]) -> dict[str, float]:
+    def _search(
+        self, shares: Mapping[str, float], until: float, keys: Sequence[str], process: HelperProcess | None
+    ) -> dict[str, float]:
         """Searches the kernels that hold the time. Returns the seconds that each had beyond its nearest configs."""
         logs_ahead = self._request.is_tracked and usable_cores() >= SPARE_CORES
         if logs_ahead:
             start_tracker()  # its imports pass during the search
         tables = {run.name: run.folder / layout.TABLE for run in self._result.runs if run.results}
         nearest = {name: Allotment("seeds", table=tables.get(name)) for name in worthy(shares)}
-        self._add(run_kernels(self._request, nearest, *keys))
+        self._add(run_kernels(self._request, nearest, keys, process))
         tried = {run.name: run.configs_tried for run in self._result.runs if run.results}
         seconds = divide({name: shares[name] for name in nearest if name in tried}, until - time.monotonic())
         further = {
             name: Allotment(seconds=own, configs=tried[name] + round(own * usable_cores() / COMPILE_S))
             for name, own in seconds.items()
         }
-        self._add(run_kernels(self._request, further, *keys))
+        self._add(run_kernels(self._request, further, keys))
         for run in self._result.runs if logs_ahead else ():
             start_tracker().start_logging(run.folder)
         return dict.fromkeys(nearest, 0.0) | seconds
