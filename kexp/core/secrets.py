@@ -51,6 +51,10 @@ KNOWN_FORM = re.compile(
     r"(?<![\w.-])(?:hf_[A-Za-z0-9]{30,}|(?:sk-|nvapi-|gh[pousr]_|github_pat_|glpat-)[\w-]{20,})"
     r"|(?<=Bearer )[\w.+/=~-]{8,}"
 )
+# A wrapper script may set a secret that kexp never sees, and a server then logs it among its settings.
+QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+LOGGED_NAME = r"""(?i:api[_-]?keys?|secret|password|(?:hf|hub|access|auth)[_-]token)(?:["']?: |=|(?<=-key) )"""
+LOGGED_VALUE = rf"""\[{QUOTED}(?:, ?{QUOTED})*\]|(?!"\$){QUOTED}|(?<!: )(?=[^\s,]*\d)\w[^\s,()]{{7,}}"""
 KEYS_FLAG = re.compile(r"--api[_-]key|--[\w-]*keys")  # it takes several, as vLLM's does
 SERVER_COMMAND = re.compile(r"(?<!\S)serve(?!\S)|\.api_server\b")
 KEYS_SO_FAR = rf"""(?P<name>{KEYS_FLAG.pattern})(?:["',=\s]+{REFERENCE.pattern})+["',\s]+"""
@@ -198,6 +202,13 @@ def masker(given: object, api_key: str | None = None) -> Mask:
 
     A server may read its `api_key` from a file of its own, so that nothing else names it.
     """
+    known = _known_secrets(given, api_key).pattern
+    # The name's own value is replaced only if it is no known secret, whose end may be unlike a value's.
+    named = rf"""(?P<name>{LOGGED_NAME})(?!["']?(?:{known}))(?:{LOGGED_VALUE})"""
+    return partial(re.compile(f"{known}|{named}").sub, rf"\g<name>{MASK}")
+
+
+def _known_secrets(given: object, api_key: str | None) -> re.Pattern[str]:
     variables = {*_in_environment(), *_revealed, *REFERENCE.findall(repr(given))}
     values = {api_key or "", *(os.environ.get(name, "") for name in variables)}
     lines = {line.strip() for value in values for line in value.splitlines()} - {""}
@@ -208,12 +219,12 @@ def masker(given: object, api_key: str | None = None) -> Mask:
         re.escape(form) if len(form) >= DISTINCTIVE_LENGTH else rf"(?<!\w){re.escape(form)}(?!\w)"
         for form in sorted(forms, key=len, reverse=True)
     ]
-    return partial(re.compile("|".join([*patterns, KNOWN_FORM.pattern])).sub, MASK)
+    return re.compile("|".join([*patterns, KNOWN_FORM.pattern]))
 
 
 def mask(text: str) -> str:
     """Returns the text without the environment's secrets, and those that this process has revealed."""
-    return masker(None)(text)
+    return _known_secrets(None, None).sub(MASK, text)
 
 
 def mask_words(words: Iterable[str]) -> list[str]:

@@ -303,3 +303,29 @@ def test_a_long_word_from_the_environment_is_concealed_whatever_its_punctuation(
 @pytest.mark.parametrize("flags", ["-O3", "-cc.mode=3", "-cc.mode max-autotune"])
 def test_a_short_flag_after_a_key_is_no_key(flags):
     assert secrets.conceal_command(f"vllm serve m --api-key SECRET {flags}".split())[5:] == flags.split()
+
+
+@pytest.mark.parametrize(
+    ("logged", "kept"),
+    [
+        (
+            "{'api_key': ['open] sesame', 'b'], 'port': 80}",
+            "{'api_key': ***, 'port': 80}",
+        ),
+        ("ServerArgs(api_key='sesame', admin_api_key=None)", "ServerArgs(api_key=***, admin_api_key=None)"),
+        ("+ export VLLM_API_KEY=sesame-1234", "+ export VLLM_API_KEY=***"),
+        ("+ exec vllm serve m --api-key sesame-1234 --port 80", "+ exec vllm serve m --api-key *** --port 80"),
+        ('{"hf_token": "sesame"}', '{"hf_token": ***}'),
+        *(
+            (line, line)
+            for line in (
+                "Client(api_key=settings.key)",
+                "error: --api-key needs a value",
+                "eos_token='</s>'",
+                'HF_TOKEN="${A:?}"',
+            )
+        ),
+    ],
+)
+def test_a_secret_that_only_a_wrapper_script_knows_is_masked_by_its_name(logged, kept):
+    assert secrets.masker(None)(logged) == kept
