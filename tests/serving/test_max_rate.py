@@ -22,6 +22,7 @@ from kexp.bench.serving.requests import Request, arrivals
 from kexp.bench.serving.server_run import ServerRun
 from kexp.core.constraints import Constraint
 from kexp.core.files import read_json
+from kexp.core.point import Point
 from kexp.core.serving import MAX_RATE, Objective
 from kexp.core.stats import paired_gain
 from kexp.hardware.gpu import Gpu
@@ -77,6 +78,17 @@ def test_a_tight_limit_gives_the_rate_of_queueing_theory():
     for rate, tried in zip(rates, points, strict=True):
         assert rate == max(point["rate"] for point in tried if point["latency_mean_ms"] < 150)
         assert min(point["rate"] for point in tried if not point["passed"]) == pytest.approx(STEP * rate, rel=0.002)
+
+
+def test_a_rate_that_the_server_has_served_before_is_sustained_however_its_arrivals_bunch():
+    async def send(rate, _):
+        return Point(requests_per_s=0.8 * min(rate, 25), kept_up_share=0.9)
+
+    burst = Point(requests_per_s=17, latency_mean_ms=1500, ttft_mean_ms=500)
+    rates = [
+        asyncio.run(find_max_rate(send, Objective(MAX_RATE), burst, [16], seen))[0][MAX_RATE] for seen in ([], [20])
+    ]
+    assert 17 / STEP < rates[0] <= 17 and 20 / STEP < rates[1] <= 20
 
 
 def test_a_limit_that_no_rate_meets_ends_the_search():

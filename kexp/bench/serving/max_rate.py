@@ -17,12 +17,16 @@ SPAN = 4  # arrivals go on for this many times a reply's length, since a shorter
 
 
 async def find_max_rate(
-    send: Callable[[float, int], Awaitable[Point]], objective: Objective, burst: Point, earlier: Sequence[float]
+    send: Callable[[float, int], Awaitable[Point]],
+    objective: Objective,
+    burst: Point,
+    earlier: Sequence[float],
+    served: Sequence[float] = (),
 ) -> tuple[Point, list[Point]]:
     """Returns the metrics at the highest rate that passed, and those at every rate tried. If none passed, it is 0.
 
-    `send` measures a rate, with at least so many requests. `burst` has the metrics of the workload sent all at once,
-    and `earlier` what other searches of this server found.
+    `send` measures a rate, with at least so many requests. `burst` has the metrics of the workload sent all at once.
+    `earlier` has what other searches of this server found, and `served` the requests a second of all their rounds.
     """
     burst_rate, reply_s = burst["requests_per_s"], (burst["latency_mean_ms"] - burst["ttft_mean_ms"]) / 1e3
     guess, stride = (median(earlier), 1) if earlier else (FIRST_GUESS * burst_rate, LONG_STRIDE)
@@ -33,7 +37,9 @@ async def find_max_rate(
     while step is not None:
         rate = float(f"{guess * STEP**step:.4g}")
         metrics = await send(rate, math.ceil(rate * SPAN * reply_s))
-        is_sustained = rate <= burst_rate or metrics.get("kept_up_share", 0) >= KEPT_UP
+        # No round serves more than the server's capacity, so the fastest one vouches for every lower rate.
+        served = [*served, metrics["requests_per_s"]]
+        is_sustained = rate <= max(burst_rate, *served) or metrics.get("kept_up_share", 0) >= KEPT_UP
         tried[step] = Point(metrics, rate=rate, passed=is_sustained and not latencies.unmet(metrics))
         if rate <= LOWEST * burst_rate and not any(point["passed"] for point in tried.values()):
             return Point(metrics, **{MAX_RATE: 0}), list(tried.values())

@@ -9,6 +9,7 @@ import asyncio
 import math
 import re
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
@@ -95,6 +96,7 @@ class ServerRun:
         self._server: Server | None = None
         self.client = Client(self.port, self._command.api_key, self._mask, self._serving.model)
         self._salts, self._rounds = count(), dict[Case, list[Round]]()
+        self._served = defaultdict[Case, list[float]](list)
         self.footprint, self.start_s = Footprint(), 0.0
 
     async def start(self) -> None:
@@ -132,6 +134,7 @@ class ServerRun:
         """Gives this start's server the options of another config, and returns that config's run on it."""
         run = copy(self)
         run._config, run._folder, run._rounds = config, self._folder.with_name(config_id(config)), {}
+        run._served = defaultdict(list)
         write_json(self._command.options_file, command_for(self._serving, config, self.port, run._folder).options)
         run._report(traffic=self._traffic.summary)
         return run
@@ -229,7 +232,8 @@ class ServerRun:
             return metrics
 
         burst, earlier = self._rounds[at_once][-1][0], [metrics[MAX_RATE] for metrics, _ in searches]
-        best, tried = await find_max_rate(send, self._serving.objective, burst, earlier)
+        best, tried = await find_max_rate(send, self._serving.objective, burst, earlier, self._served[case])
+        self._served[case] += [point["requests_per_s"] for point in tried]
         self._report(curve=[{"case": case, **point} for point in tried])
         seconds = round(sum(point["seconds"] for point in tried), 3)
         lowest_failure = min(point["rate"] for point in tried if not point["passed"])
