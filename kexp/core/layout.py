@@ -16,6 +16,7 @@ AUTOTUNE = "autotune"
 FOLLOW_UPS = ("down",)  # each is the run folder of a job that a table family runs after the main one
 INPUTS = "kexp_inputs"  # copies of the user's files, with which the experiment runs on another machine
 BATCH = "batch.json"
+RACED = "raced"  # the tables with which `kexp tune` raced a program, whatever the verdict
 SERVERS = "servers"  # a folder for each config, with its log and its report
 REPORT = "report.json"
 ANSWERS = "answers.json"  # those of today's server, by which its rivals are checked

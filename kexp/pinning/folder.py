@@ -13,6 +13,7 @@ from kexp.backends.triton import dynamo
 from kexp.backends.triton.hook import LaunchHook
 from kexp.backends.triton.kernels import names_of
 from kexp.backends.triton.watching import watch_kernels
+from kexp.core import layout
 from kexp.core.errors import InputError, NoConfigError, TableWarning, warn
 from kexp.core.point import Case, format_pairs
 from kexp.engines.loader import best_for_this_machine, load_for_this_machine, read_table, table_files
@@ -76,6 +77,8 @@ class PinnedFolder:
         self._folder, self._strict, self._misses = folder, strict, misses or Misses()
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Give the --to of `kexp tune`, or the out= of `kexp run`.")
+        if (folder / layout.BATCH).exists() and (folder / layout.RACED).is_dir():
+            raise InputError(f"{folder} is the out= of `kexp tune`, which keeps tables that lost too. Give its --to.")
         self._tables: dict[str, list[Table]] = {}
         for table in map(read_table, table_files(folder.absolute())):
             table.strict = strict

@@ -51,6 +51,7 @@ def test_two_ranks_that_would_train_for_ever(cli, monkeypatch):
     assert table("pinned/cube") == table("work/runs/cube")
     assert "Where the time goes" in Path("work/summary.md").read_text()
     assert kexp.open_run("work").ok
+    assert "Give its --to" in cli("pin", "work", "--", sys.executable, "-c", "", expect=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ from kexp.tuning.program.request import ProgramRequest
 from kexp.tuning.program.starts import ProgramError, Start
 from kexp.tuning.stages import show, with_jobs
 
-PINS, UNFINISHED, MISSES = "raced", "unfinished", "misses.jsonl"
+UNFINISHED, MISSES = "unfinished", "misses.jsonl"
 BUDGET_S = 110
 SEARCH_SHARE = 0.25  # of the time of all else, which the search gets by default where starts are slow
 SPARE_CORES = 8  # with so many, kexp's imports and logging do not slow the starts that are timed
@@ -105,7 +105,7 @@ class ProgramTuning:
             seconds = self._search(shares, time.monotonic() + self._search_s(unpinned), keys, next_process)
 
         runs = [run for run in self._result.runs if run.results and run.manifest.finished]
-        pins = _write_pins(request.folder / PINS, runs)
+        pins = _write_pins(request.folder / layout.RACED, runs)
         if pins:
             self._race(race, probe)
         ending = self._conclude(race, pins) if pins else report.nothing_to_pin()
@@ -189,7 +189,7 @@ class ProgramTuning:
         for earlier in set(misses.parent.glob("*pinned_[0-9]*")) - {race.unpinned[0].folder}:
             shutil.rmtree(earlier)
         write_text(misses, "")
-        pin = {"pin": request.folder.absolute() / PINS, "strict": False, "misses": misses}
+        pin = {"pin": request.folder.absolute() / layout.RACED, "strict": False, "misses": misses}
         for name, side, wrapper in cycle([("pinned", race.pinned, pin), ("unpinned", race.unpinned, {})]):
             if len(race.unpinned) > 1:
                 left_s = self._started + (request.budget_s or BUDGET_S) - time.monotonic()
@@ -211,10 +211,12 @@ class ProgramTuning:
             self._result = replace(self._result, jobs={**self._result.jobs, starts.STARTS: JobOutcome(1)})
         else:
             for path in pins:
-                if backup := replace_file(request.to / path.relative_to(request.folder / PINS), path.read_bytes()):
+                if backup := replace_file(
+                    request.to / path.relative_to(request.folder / layout.RACED), path.read_bytes()
+                ):
                     events.status(f"The earlier table differed, and is kept as {backup}")
         yield from report.race(race)
-        yield from report.verdict(race, request, request.folder / PINS)
+        yield from report.verdict(race, request, request.folder / layout.RACED)
 
     def _add(self, stage: BatchResult) -> None:
         self._result = with_jobs(self._result, stage)
