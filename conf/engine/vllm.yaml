@@ -125,9 +125,14 @@ levers:
     values: [FLASHMLA, FLASH_ATTN_MLA, FLASHINFER_MLA]
     when: hardware.capability >= 90 and mla and release >= [0, 20]
     why: *attention
+  triton_experts:
+    group: experts
+    flags: [--moe-backend, triton]
+    when: gpu and moe and not triton_experts and release >= [0, 20]
+    why: the experts run on Triton's kernels, which read a table
   experts:
     flags: [--moe-backend, "{value}"]
-    values: [triton, flashinfer_cutlass]
+    values: [flashinfer_cutlass]
     when: gpu and moe and release >= [0, 20]
     why: the experts run on the kernels of {value}
   fine_graphs:

@@ -54,6 +54,11 @@ def test_the_levers_follow_the_command_the_gpu_and_the_load(words, has, lacks):
     assert has in tried(words) and lacks not in tried(words)
 
 
+@pytest.mark.parametrize(("gpu", "is_tried"), [("a100", False), ("b200", True)])
+def test_triton_is_tried_only_for_experts_that_run_on_something_else(gpu, is_tried):
+    assert ("--moe-backend triton" in tried(f"--hardware {gpu} -- vllm serve mixtral_8x7b")) == is_tried
+
+
 def test_an_old_release_gets_its_own_spelling_and_no_flag_that_it_lacks(engine_source):
     flags = tried(f"--package {engine_source('vllm', '0.11.2')} -- vllm serve m")
     assert "--quantization fp8 " in flags and "--attention-backend" not in flags and "interactivity" not in flags
