@@ -3,8 +3,8 @@
 python benchmarks/pinned_server.py --out DIR [--seconds N] [key=value ...] -- vllm serve MODEL FLAGS...
 
 Llama needs --attention-backend TRITON_ATTN, and a gated-delta hybrid --gdn-prefill-backend triton. The keys are those
-of a serving experiment. Answers are checked only where the model has weights. Each stage is an ordinary experiment in
-DIR, and a capture or a tuning that is there already is kept.
+of a serving experiment. Answers are checked only where the model has weights: random_hybrid.py writes a hybrid that
+has. Each stage is an ordinary experiment in DIR, and a capture or a tuning that is there already is kept.
 """
 
 import argparse
