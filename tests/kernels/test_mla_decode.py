@@ -5,6 +5,7 @@ import kexp
 from kexp.core.point import Point, point
 from kexp.kernels import mla_decode
 from kexp.kernels._common import torch_dtype
+from kexp.kernels._mla import kinds
 from kexp.kernels._mla.shipped import nearest_table
 from kexp.tables.table import Entry, Rule, Table
 
@@ -81,6 +82,19 @@ def test_any_split_of_keys_and_columns_even_into_more_slices_than_keys(device, c
 @pytest.mark.parametrize("lengths", [[700], [1, 400, 0, 0, 33, 290], [0], [3] * 9, [512, 512, 512]], ids=str)
 def test_any_cut_of_a_batch_into_shares(device, lengths, per_sm):
     assert_right(problem(device, lengths, QH=2), config("balanced_tc", PER_SM=per_sm, BLOCK_N=64))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "pieces"),
+    [([512] * 8, {1}), ([1024] * 2, {2}), ([512] * 7 + [448], {1, 2}), ([2048] * 8, {1, 2})],
+    ids=["two each", "half each", "unequal", "too long to be worth it"],
+)
+def test_equal_sequences_are_cut_no_more_than_need_be(device, lengths, pieces, monkeypatch):
+    made, share_out = [], kinds._share_out
+    monkeypatch.setattr(kinds, "multiprocessors", lambda _: 5)
+    monkeypatch.setattr(kinds, "_share_out", lambda *arguments: made.append(share_out(*arguments)) or made[0])
+    assert_right(problem(device, lengths, QH=1), config("balanced_tc", PER_SM=1, BLOCK_N=64))
+    assert set(made[0][1].spans[:, 1].tolist()) == pieces
 
 
 def test_a_batch_beyond_the_usual_kernels_size(device):

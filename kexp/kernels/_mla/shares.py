@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 GAP = tl.constexpr(128)  # in keys: loading the queries and storing the result take about as long as attending to these
+CUT = tl.constexpr(256)  # in keys: a cut adds such a gap to a share, and two pieces to be written and merged
 
 
 class Share(NamedTuple):
@@ -37,13 +38,26 @@ class ShareResults(NamedTuple):
 
 
 @triton.jit
+def _share_size(total: tl.tensor, longest: tl.tensor, batch: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Returns the least size that covers the line, unless one that is hardly larger lines up with equal sequences.
+
+    With the least, 66 workers would cut every other one of 128 equal sequences. Each can take two whole ones instead.
+    """
+    workers = tl.num_programs(1)
+    least, parts = (total + workers - 1) // workers, tl.maximum(workers // batch, 1)
+    aligned = longest * ((batch + workers - 1) // workers) // parts
+    lines_up = (total == longest * batch) & (longest % parts == 0)
+    return tl.where(lines_up & (aligned <= least + CUT // BLOCK_N), aligned, least)
+
+
+@triton.jit
 def own_share(lengths: tl.tensor, batch: tl.tensor, sequences: tl.tensor, BLOCK_N: tl.constexpr) -> Share:
     """Returns this worker's share. The workers are the grid's second axis, and `sequences` must cover the batch."""
     real = sequences < batch
     blocks = (tl.load(lengths + sequences, real, other=0).to(tl.int32) + BLOCK_N - 1) // BLOCK_N
     costs = tl.where(real, blocks + GAP // BLOCK_N, 0)
     starts = tl.cumsum(costs, 0) - costs
-    size = (tl.sum(costs, 0) + tl.num_programs(1) - 1) // tl.num_programs(1)
+    size = _share_size(tl.sum(costs, 0), tl.max(costs, 0), batch, BLOCK_N)
     start = tl.program_id(1) * size
     # An empty sequence belongs to the share in which its gap begins.
     passed = real & (starts + tl.maximum(blocks, 1) <= start)
