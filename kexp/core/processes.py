@@ -7,7 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
@@ -21,10 +21,13 @@ PATIENCE_S = 10
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 LOG_FILTER = """
 import contextlib, os, pickle, sys
-change = pickle.load(sys.stdin.buffer)
+masks = pickle.load(sys.stdin.buffer)
 for line in sys.stdin.buffer:
+    text = line.decode(errors="replace")
+    for mask in masks:
+        text = mask(text)
     with contextlib.suppress(OSError):  # on a full disk, the writers must still not wait for the pipe
-        os.write(1, change(line.decode(errors="replace")).encode())
+        os.write(1, text.encode())
 """
 
 
@@ -105,20 +108,20 @@ def usable_cores() -> int:
     return max(1, min(grants))
 
 
-def write_output_to(log: Path, mask: Callable[[str], str] | None = None) -> None:
+def write_output_to(log: Path, masks: Sequence[Callable[[str], str]] = ()) -> None:
     """Redirects this process's output to a log, since a failing compiler prints pages of IR.
 
-    A `mask` is applied by a process of its own, which ends with its last writer. It so sees what native code and
+    The `masks` are applied by a process of its own, which ends with its last writer. It so sees what native code and
     other programs print, and the last lines before a crash.
     """
     with log.open("ab") as file, ExitStack() as stack:
         target: IO[bytes] = file
-        if mask:
+        if masks:
             command = [sys.executable, "-I", "-S", "-c", LOG_FILTER]
             pipe = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True)
             assert pipe.stdin is not None
             target = stack.enter_context(pipe.stdin)
-            pickle.dump(mask, target)
+            pickle.dump(tuple(masks), target)
             target.flush()
         for stream in (sys.stdout, sys.stderr):
             os.dup2(target.fileno(), stream.fileno())

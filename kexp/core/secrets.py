@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+from functools import partial, reduce
 from itertools import count
 from typing import Any
 from urllib.parse import quote
@@ -53,8 +53,12 @@ KNOWN_FORM = re.compile(
 )
 # A wrapper script may set a secret that kexp never sees, and a server then logs it among its settings.
 QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-LOGGED_NAME = r"""(?i:api[_-]?keys?|secret|password|(?:hf|hub|access|auth)[_-]token)(?:["']?: |=|(?<=-key) )"""
-LOGGED_VALUE = rf"""\[{QUOTED}(?:, ?{QUOTED})*\]|(?!"\$){QUOTED}|(?<!: )(?=[^\s,]*\d)\w[^\s,()]{{7,}}"""
+UNQUOTED = r"(?=[^\s,]{0,64}\d)\w[^\s,()]{7,}"
+LOGGED_SETTING = re.compile(
+    rf"""((?i:api[_-]?keys?|secret|password|(?:hf|hub|access|auth)[_-]token)(?:["']?:\ ?|=|\ =\ |(?<=-key)\ ))
+    (?!["'][$*])(?:\[{QUOTED}(?:,\ ?{QUOTED})*\]|{QUOTED}|(?<!:\ ){UNQUOTED}(?:\ {UNQUOTED})*)""",
+    re.X,
+)
 KEYS_FLAG = re.compile(r"--api[_-]key|--[\w-]*keys")  # it takes several, as vLLM's does
 SERVER_COMMAND = re.compile(r"(?<!\S)serve(?!\S)|\.api_server\b")
 KEYS_SO_FAR = rf"""(?P<name>{KEYS_FLAG.pattern})(?:["',=\s]+{REFERENCE.pattern})+["',\s]+"""
@@ -67,6 +71,13 @@ _revealed: set[str] = set()  # the variables whose values this process has hande
 
 Mask = Callable[[str], str]
 Substitute = Callable[[str, str], str]  # from a secret's name and value to the text that takes its place
+
+
+class Masker(tuple[Mask, ...]):
+    """Masks that apply in turn. Each can be unpickled by a Python that has no kexp."""
+
+    def __call__(self, text: str) -> str:
+        return reduce(lambda masked, mask: mask(masked), self, text)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -197,15 +208,13 @@ def shell_lines(lines: Iterable[str]) -> list[str]:
     return [REFERENCE.sub(r"$\1", re.sub(rf"({REFERENCE.pattern})(?=\w)", r'\1""', line)) for line in unquoted]
 
 
-def masker(given: object, api_key: str | None = None) -> Mask:
+def masker(given: object, api_key: str | None = None) -> Masker:
     """Returns a function that masks a program's output: the secrets that it was `given`, and the environment's.
 
     A server may read its `api_key` from a file of its own, so that nothing else names it.
     """
-    known = _known_secrets(given, api_key).pattern
-    # The name's own value is replaced only if it is no known secret, whose end may be unlike a value's.
-    named = rf"""(?P<name>{LOGGED_NAME})(?!["']?(?:{known}))(?:{LOGGED_VALUE})"""
-    return partial(re.compile(f"{known}|{named}").sub, rf"\g<name>{MASK}")
+    known = _known_secrets(given, api_key)  # these go first, since a value's end in a log is only a guess
+    return Masker((partial(known.sub, MASK), partial(LOGGED_SETTING.sub, rf"\1{MASK}")))
 
 
 def _known_secrets(given: object, api_key: str | None) -> re.Pattern[str]:

@@ -315,6 +315,8 @@ def test_a_short_flag_after_a_key_is_no_key(flags):
         ("ServerArgs(api_key='sesame', admin_api_key=None)", "ServerArgs(api_key=***, admin_api_key=None)"),
         ("+ export VLLM_API_KEY=sesame-1234", "+ export VLLM_API_KEY=***"),
         ("+ exec vllm serve m --api-key sesame-1234 --port 80", "+ exec vllm serve m --api-key *** --port 80"),
+        ('{"api_key":"sesame"} api_key = "sesame"', '{"api_key":***} api_key = ***'),
+        ("--api-key sesame-111 sesame-222 --port 80", "--api-key *** --port 80"),
         ('{"hf_token": "sesame"}', '{"hf_token": ***}'),
         *(
             (line, line)
@@ -329,3 +331,9 @@ def test_a_short_flag_after_a_key_is_no_key(flags):
 )
 def test_a_secret_that_only_a_wrapper_script_knows_is_masked_by_its_name(logged, kept):
     assert secrets.masker(None)(logged) == kept
+
+
+@pytest.mark.parametrize("secret", ["p4ss(word)tail-xyz", "correct horse battery staple", "it's-a-long-secret"])
+def test_a_known_secret_inside_a_named_value_is_masked_whole(secret, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", secret)
+    assert secrets.masker(None)(f"password=user1:{secret} api_key='Token {secret}'") == "password=*** api_key=***"

@@ -263,4 +263,4 @@ def direct_records_to(log: Path, experiment: Experiment) -> None:
     TRACKER.begin_job(log.parent, experiment)
     kernel = experiment.kernel
     runs_users_code = kernel.is_capture or not kernel.source.startswith("kexp.")
-    write_output_to(log, secrets.masker(kernel.settings) if runs_users_code else None)
+    write_output_to(log, secrets.masker(kernel.settings) if runs_users_code else ())
