@@ -129,9 +129,12 @@ def _traffic(run: Run) -> Iterator[Note]:
 def _ending(result: Result, record: Mapping[str, Any]) -> str:
     assert result.winner.verdict is not None
     case, ending = result.row.case, result.winner.verdict.ending
-    own = [one for one in record.get("measurements", ()) if one["case"] == dict(case) and one["phase"] == Phase.FINAL]
+    measured = [one for one in record.get("measurements", ()) if one["case"] == dict(case)]
+    searched, own = ([one for one in measured if one["phase"] == phase] for phase in (Phase.SEARCH, Phase.FINAL))
     count, how = len(result.winner.samples_us), "from the search"
-    if len(own) >= count:
+    if case.get("rate") == "max" and 0 < len(searched) < count and len(own) < count:
+        how = f"{len(searched)} of them from the search"
+    elif len(own) >= count:
         how = "in turns" if own[-1].get("in_turns") else "one server after another"
     rounds, finals = f"{count} rounds, {how}", f"The finals at {format_pairs(case)}" if case else "The finals"
     if ending == "clear":

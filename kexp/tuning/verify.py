@@ -95,6 +95,8 @@ def require_server(request: TuneRequest, requirements: Sequence[TableRequirement
     if request.config is None and request.engine in ENGINES:
         raise InputError(f"the race starts a server, which needs the config.json of {request.settings.model}")
     servers.require_startable(request.line)
+    if request.overrides.value("timing.max_rounds") == "1":
+        raise InputError("timing.max_rounds must be at least 2, since one round of the race proves nothing")
     for variable in {one.variable for one in requirements if one.variable}:
         if (folder := request.line.variable(variable)) and Path(folder).resolve() == request.to.resolve():
             raise InputError(

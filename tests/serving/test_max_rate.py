@@ -162,10 +162,22 @@ def test_one_round_ranks_the_configs_with_no_finals(sweep):
 
 
 def test_finals_that_the_searchs_rounds_do_not_decide_add_to_them(sweep):
-    sweep.run(QUIET, "space.knobs.ms=[400,390]", "timing.max_rounds=5", "timing.max_starts=1")
+    said = sweep.run(QUIET, "space.knobs.ms=[400,390]", "timing.max_rounds=5", "timing.max_starts=1").stdout
     assert {len(trial["samples_us"]) for trial in trials("run", "final")} == {5}
     records = [read_json(path) for path in Path("run/servers").glob("*/report.json")]
-    assert [len(record["measurements"]) for record in records] == [5, 5]
+    assert [len(record["measurements"]) for record in records] == [
+        5,
+        5,
+    ] and "5 rounds, 3 of them from the search" in said
+
+
+def test_rounds_that_were_measured_ahead_for_another_load_are_kept(sweep, monkeypatch):
+    monkeypatch.setattr(fleet.Fleet, "_has_room", lambda *_: False)
+    limits = ("timing.max_rounds=5", "timing.max_starts=1")
+    sweep.run(QUIET, "space.knobs.ms=[400,390]", "cases.concurrency=[32,64]", *limits)
+    records = [read_json(path) for path in Path("run/servers").glob("*/report.json")]
+    assert [len(record["measurements"]) for record in records] == [2 * 5] * 2
+    assert {len(trial["samples_us"]) for trial in trials("run", "final")} == {5}
 
 
 def test_another_objective_is_refused(sweep):

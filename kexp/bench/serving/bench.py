@@ -104,9 +104,14 @@ class ServingBench:
             await (last or asyncio.sleep(0))
             await self._search(config, cases)
 
+        def wake(work: asyncio.Task[None]) -> None:
+            if not work.cancelled():
+                work.exception()  # or asyncio would print a Ctrl-C that struck inside it
+            self._has_result.set()
+
         self._waiting.append(config)
         self._work = self._runner.get_loop().create_task(after(self._work))
-        self._work.add_done_callback(lambda _: self._has_result.set())
+        self._work.add_done_callback(wake)
 
     def collect(self, timeout_s: float | None) -> list[Trial]:
         async def wait() -> None:
@@ -154,8 +159,6 @@ class ServingBench:
         wants_no_more = method.max_starts == 1 and method.max_rounds <= self._search_rounds
         if is_first and (down or case.get("rate") == "max" or wants_no_more) and is_whole and not method.rounds:
             trials = [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
-            if case.get("rate") == "max":  # such rounds are too dear to be made again
-                self._rounds |= {(phase, case, one): list(own) for one, own in zip(configs, searched, strict=True)}
             if not self._needs_start(case, trials):
                 return self._with_start_noise(case, trials)
         round_s = sum(medians(own)["seconds"] for own in searched if own)
@@ -191,6 +194,8 @@ class ServingBench:
                     if (drift := self._drift[case]) != 1:
                         measured = [Point(metrics | {DRIFT: drift}) for metrics in measured]
                     self._rounds[Phase.SEARCH, case, config], failure = measured, None
+                    if case.get("rate") == "max":  # such rounds are too dear to be made again
+                        self._rounds[Phase.FINAL, case, config] = list(measured)
                 except Failure as error:
                     failure = error
             if failure:
