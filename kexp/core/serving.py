@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kexp.core.constraints import Constraint
-from kexp.core.point import Config, Point
+from kexp.core.point import Case, Config, Point
 
 LOADS = ("concurrency", "rate", "speed")
 LATENCIES = ("ttft", "tpot", "token_gap", "latency")
@@ -161,6 +161,11 @@ class Serving:
     vocab_size: int = 0
     """The model's vocabulary, which the stub tokenizer must have."""
     check: CheckSettings = CheckSettings()
+
+
+def is_max_rate(case: Case) -> bool:
+    """Whether this load is a search for the highest rate."""
+    return bool(case.get("rate") == "max")
 
 
 def config_id(config: Config) -> str:

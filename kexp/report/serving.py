@@ -7,7 +7,7 @@ from typing import Any
 from kexp.bench.serving.max_rate import KEPT_UP
 from kexp.core import stats
 from kexp.core.point import Config, Point, format_pairs
-from kexp.core.serving import MAX_RATE, WHOLE, config_id
+from kexp.core.serving import MAX_RATE, WHOLE, config_id, is_max_rate
 from kexp.core.trial import Phase, Status, Trial
 from kexp.report.model import Block, Command, Grid, Note
 from kexp.results.rows import error_of
@@ -132,7 +132,7 @@ def _ending(result: Result, record: Mapping[str, Any]) -> str:
     measured = [one for one in record.get("measurements", ()) if one["case"] == dict(case)]
     searched, own = ([one for one in measured if one["phase"] == phase] for phase in (Phase.SEARCH, Phase.FINAL))
     count, how = len(result.winner.samples_us), "from the search"
-    if case.get("rate") == "max" and 0 < len(searched) < count and len(own) < count:
+    if is_max_rate(case) and 0 < len(searched) < count and len(own) < count:
         how = f"{len(searched)} of them from the search"
     elif len(own) >= count:
         how = "in turns" if own[-1].get("in_turns") else "one server after another"

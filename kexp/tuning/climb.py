@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from kexp.core.point import Case, Config, Point
+from kexp.core.serving import is_max_rate
 from kexp.search.interface import SearchSpace
 
 BEHIND = 1.01  # a server that is further behind today's at any load is slower
@@ -100,7 +101,7 @@ def best(times: Times, today: Config, cases: Sequence[Case]) -> Config:
 
 def worth(cases: Iterable[Case]) -> float:
     """Returns what a change must gain to earn its place in the command. The highest rate is known less exactly."""
-    return 1.15 if any(case.get("rate") == "max" for case in cases) else 1.03
+    return 1.15 if any(map(is_max_rate, cases)) else 1.03
 
 
 def _is_within(factor: float, own: Mapping[Case, float | None], other: Mapping[Case, float | None]) -> bool:

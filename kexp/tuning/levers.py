@@ -18,7 +18,7 @@ from kexp.core.point import Point, is_number
 from kexp.core.serving import LATENCIES
 from kexp.engines import vllm
 from kexp.engines.command_line import FLAG, CommandLine, parse_size
-from kexp.engines.plan import Used, table_requirements
+from kexp.engines.plan import Used
 from kexp.models.hf_config import TextConfig
 from kexp.tuning.request import TuneRequest
 from kexp.tuning.script import Edit
@@ -103,7 +103,6 @@ def _facts(request: TuneRequest) -> dict[str, Any]:
     goals = " ".join(map(str, [objective.get("metric"), *objective.sequence("limits")]))
     file = load["workload"].get("file")
     first = next(read_samples(Path(str(file)).expanduser(), Counter()), None) if file else None
-    requirements = table_requirements(request.served)
     is_quantized = bool(request.settings.quantization) or model.precision not in (None, "bf16", "fp16", "fp32")
     return {
         **{name: 0 if hardware.is_interpreter else figure or 0 for name, figure in hardware.figures().items()},
@@ -113,7 +112,7 @@ def _facts(request: TuneRequest) -> dict[str, Any]:
         "quantized": is_quantized,
         "fp8": "fp8" in f"{request.settings.quantization} {model.precision}" if is_quantized else request.lossy,
         "moe": bool(model.moe),
-        "triton_experts": any(one.family == "moe" and one.usage.used is Used.YES for one in requirements),
+        "triton_experts": any(one.family == "moe" and one.usage.used is Used.YES for one in request.requirements),
         "mla": bool(model.mla),
         "mtp": bool(request.config and any(map(TextConfig(request.config).get, MTP_FIELDS))),
         "streams": request.streams,

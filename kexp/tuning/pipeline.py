@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from kexp.core import events
-from kexp.engines.plan import Used, table_requirements
+from kexp.engines.plan import Used
 from kexp.report.folder import write_batch
 from kexp.report.model import Block, Heading, Note, encode
 from kexp.results.batch import BatchKind, BatchResult, claimed
@@ -28,7 +28,7 @@ def tune(request: TuneRequest) -> BatchResult:
 
 def _tune(request: TuneRequest) -> BatchResult:
     result = BatchResult(request.folder.absolute(), BatchKind.TUNE, {})
-    requirements = table_requirements(request.served)
+    requirements = request.requirements
     if request.as_json:
         events.result(json.dumps(report.plan_json(request, requirements), indent=2))
         return result
@@ -53,7 +53,7 @@ def _tune(request: TuneRequest) -> BatchResult:
         details += [Heading("The levers"), *show(report.searched(found))]
     changed, tables = request.with_edits([move.edit for move in found.chosen]), list[TunedTable]()
     if found.chosen:  # other flags may read other tables
-        tunable = [one for one in table_requirements(changed.served) if one.experiment]
+        tunable = [one for one in changed.requirements if one.experiment]
     if tunable and not found.failure:
         stage, tables = tune_tables(changed, tunable, budget.for_tables(found) if request.is_own_command else None)
         stages.append(stage)

@@ -191,9 +191,8 @@ def verdict(verification: Verification, has_flags: bool) -> Iterator[Block]:
         yield Note(f"With {rival}, at {format_pairs(race.today.case)}: {outcome}.")
         if gain and gain.ratio > 1 and not stats.is_proved(gain, race.noise):
             starts = f"two starts of one server may also differ by {race.noise.bias - 1:.0%}"
-            yield Note.alert(
-                "That proves no gain", f", since {starts if gain.low > 1 else 'the rounds differ too much'}."
-            )
+            cause = starts if gain.low > 1 else "the rounds differ too much"
+            yield Note.alert("That proves no gain", f", since {cause}.")
     for edit in verification.edits:
         yield Note(f"All servers of the race had {edit}.")
     if verification.loaded:

@@ -28,7 +28,7 @@ from kexp.core.serving import LOADS
 from kexp.engines import servers
 from kexp.engines.command_line import CommandLine
 from kexp.engines.moe.release import release_for
-from kexp.engines.plan import Lora, ServedModel
+from kexp.engines.plan import Lora, ServedModel, TableRequirement, table_requirements
 from kexp.engines.registry import DEFAULT_ENGINE, ENGINES, engine_module
 from kexp.engines.servers import ServerSettings
 from kexp.models.hub import ADAPTER_CONFIG, CONFIG, MISTRAL_CONFIG, is_adapter, read_adapter
@@ -186,6 +186,10 @@ class TuneRequest:
         shared = {name: value for name, value in self.line.variables.items() if SHARED_VARIABLES.fullmatch(name)}
         with patch.dict(os.environ, secrets.reveal(shared)):
             yield
+
+    @cached_property
+    def requirements(self) -> list[TableRequirement]:
+        return table_requirements(self.served)
 
     @cached_property
     def served(self) -> ServedModel:

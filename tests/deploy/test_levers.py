@@ -354,10 +354,8 @@ def test_a_command_that_does_not_start_is_handed_back_with_its_cause(tune):
 
 
 def test_a_race_of_one_round_is_refused_before_any_start(tune, cli):
-    assert (
-        "at least 2"
-        in cli("tune", "--hardware=cpu", "timing.max_rounds=1", "--", "./vllm", "serve", "m", expect=2).stderr
-    )
+    done = cli("tune", "--hardware=cpu", "timing.max_rounds=1", "--", "./vllm", "serve", "m", expect=2)
+    assert "at least 2" in done.stderr
 
 
 def test_a_budget_that_is_too_short_leaves_the_users_own_command(tune):

@@ -165,10 +165,8 @@ def test_finals_that_the_searchs_rounds_do_not_decide_add_to_them(sweep):
     said = sweep.run(QUIET, "space.knobs.ms=[400,390]", "timing.max_rounds=5", "timing.max_starts=1").stdout
     assert {len(trial["samples_us"]) for trial in trials("run", "final")} == {5}
     records = [read_json(path) for path in Path("run/servers").glob("*/report.json")]
-    assert [len(record["measurements"]) for record in records] == [
-        5,
-        5,
-    ] and "5 rounds, 3 of them from the search" in said
+    assert [len(record["measurements"]) for record in records] == [5, 5]
+    assert "5 rounds, 3 of them from the search" in said
 
 
 def test_rounds_that_were_measured_ahead_for_another_load_are_kept(sweep, monkeypatch):

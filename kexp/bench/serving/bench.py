@@ -23,7 +23,7 @@ from kexp.core import secrets, stats
 from kexp.core.experiment import Experiment
 from kexp.core.point import Case, Config, Point
 from kexp.core.protocols import CaseFacts, Description
-from kexp.core.serving import MAX_RATE, digest
+from kexp.core.serving import MAX_RATE, digest, is_max_rate
 from kexp.core.standings import FINALISTS_WITHIN, SERVING_CHALLENGERS, Standings
 from kexp.core.trial import Phase, Status, Timer, Trial
 from kexp.hardware.detect import driver_version
@@ -157,7 +157,7 @@ class ServingBench:
         trials: list[Trial] = []
         is_whole = all(len(own) == self._search_rounds for own in searched)  # a loser moves up if the leaders fail
         wants_no_more = method.max_starts == 1 and method.max_rounds <= self._search_rounds
-        if is_first and (down or case.get("rate") == "max" or wants_no_more) and is_whole and not method.rounds:
+        if is_first and (down or is_max_rate(case) or wants_no_more) and is_whole and not method.rounds:
             trials = [self._trial(case, config, phase, own) for config, own in zip(configs, searched, strict=True)]
             if not self._needs_start(case, trials):
                 return self._with_start_noise(case, trials)
@@ -194,7 +194,7 @@ class ServingBench:
                     if (drift := self._drift[case]) != 1:
                         measured = [Point(metrics | {DRIFT: drift}) for metrics in measured]
                     self._rounds[Phase.SEARCH, case, config], failure = measured, None
-                    if case.get("rate") == "max":  # such rounds are too dear to be made again
+                    if is_max_rate(case):  # such rounds are too dear to be made again
                         self._rounds[Phase.FINAL, case, config] = list(measured)
                 except Failure as error:
                     failure = error
@@ -237,9 +237,12 @@ class ServingBench:
             return math.inf
         # The leader's slowest round, since a search for the highest rate may be unlucky in its arrivals.
         leaders = self._standings[case].ranking()[:1]
-        rounds = (one for leader in leaders for one in self._rounds[Phase.SEARCH, case, leader.config])
-        costs = (self._serving.objective.cost_us(one) / one.get(DRIFT, 1) for one in rounds)
+        costs = (self._cost_us(one) for leader in leaders for one in self._rounds[Phase.SEARCH, case, leader.config])
         return LOST * self._drift[case] * max(costs, default=math.inf)
+
+    def _cost_us(self, metrics: Point) -> float:
+        """Returns a round's cost, less any drift."""
+        return float(self._serving.objective.cost_us(metrics) / metrics.get(DRIFT, 1))
 
     async def _run_rounds(self, case: Case, configs: Sequence[Config], rounds: int, phase: Phase) -> Trial | None:
         """Measures the missing rounds. Returns the trial of a config that fails, if one does."""
@@ -326,7 +329,7 @@ class ServingBench:
             self._serving.objective,
             Point(medians(rounds), rounds=len(rounds), **self._fleet.checked[config]),
         )
-        costs = tuple(objective.cost_us(one) / one.get(DRIFT, 1) for one in rounds)
+        costs = tuple(map(self._cost_us, rounds))
         samples, unmet = () if phase is Phase.SEARCH else costs, objective.unmet(metrics)
         return Trial(
             case, config, Status.OK, median(costs), phase=phase, samples_us=samples, metrics=metrics, unmet=unmet

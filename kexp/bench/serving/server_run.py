@@ -32,7 +32,7 @@ from kexp.core import events, layout, reads, secrets
 from kexp.core.experiment import Experiment
 from kexp.core.files import read_json, write_json
 from kexp.core.point import Case, Config, Point, format_pairs
-from kexp.core.serving import MAX_RATE, WHOLE, config_id
+from kexp.core.serving import MAX_RATE, WHOLE, config_id, is_max_rate
 from kexp.core.trial import Phase, Status, TimeLimit
 from kexp.hardware.detect import used_bytes, used_joules
 from kexp.hardware.gpu import Gpu, visibility
@@ -174,7 +174,7 @@ class ServerRun:
         """
         assert self._server is not None
         try:
-            if case.get("rate") == "max":
+            if is_max_rate(case):
                 # Rivals meet the same arrivals in a round. Each round has its own, so that the interval covers luck.
                 seeds = [self._experiment.seed + 2 * number + (phase is Phase.FINAL) for number in numbers]
                 kept = [

@@ -206,17 +206,15 @@ class ProgramTuning:
 
     def _conclude(self, race: ProgramRace, pins: Sequence[Path]) -> Iterator[Block]:
         """Gives the user's folder the tables that were raced, unless they broke the program."""
-        request, advice = self._request, race.advice
+        request, advice, raced = self._request, race.advice, self._request.folder / layout.RACED
         if advice in (Advice.FAILED, Advice.CHANGES_RESULTS):
             self._result = replace(self._result, jobs={**self._result.jobs, starts.STARTS: JobOutcome(1)})
         else:
             for path in pins:
-                if backup := replace_file(
-                    request.to / path.relative_to(request.folder / layout.RACED), path.read_bytes()
-                ):
+                if backup := replace_file(request.to / path.relative_to(raced), path.read_bytes()):
                     events.status(f"The earlier table differed, and is kept as {backup}")
         yield from report.race(race)
-        yield from report.verdict(race, request, request.folder / layout.RACED)
+        yield from report.verdict(race, request, raced)
 
     def _add(self, stage: BatchResult) -> None:
         self._result = with_jobs(self._result, stage)
