@@ -164,6 +164,7 @@ def lever_flags(engine, release="999"):
     return [
         [re.sub("{(tp|streams)}", "2", str(word).replace("{value}", str(value))) for word in lever["flags"]]
         for lever in levers.values()
+        if "flags" in lever
         if all(Constraint(one).holds(facts) for one in re.findall(r"release \S+ \[.*?]", lever.get("when", "")))
         for value in lever.get("values") or ["draft"]
     ]

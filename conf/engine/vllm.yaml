@@ -74,6 +74,10 @@ levers:
     when: latency and not given.no_enable_chunked_prefill
     live: max_num_scheduled_tokens
     why: a step takes at most {value} tokens, so a long prompt holds up the other streams for less time
+  lora_stream:
+    env: {VLLM_LORA_ENABLE_DUAL_STREAM: 1}
+    when: gpu and given.enable_lora and not (moe or given.fully_sharded_loras) and release >= [0, 24]
+    why: the adapters run on a second CUDA stream, beside the layers that they adapt
   draft:
     group: speculation
     flags: [--speculative-config, '{"model": "{value}", "num_speculative_tokens": 3}']

@@ -53,8 +53,9 @@ def models() -> Iterator[list[object]]:
 def levers(engine: dict[str, Any]) -> Iterator[list[str]]:
     for name, lever in engine["levers"].items():
         kinds = "".join(f", {kind}" for kind in ("lossy", "live") if kind in lever)
-        flags, when = " ".join(map(str, lever["flags"])), [lever["when"]] if "when" in lever else []
-        yield [f"`{name}`{kinds}", f"`{flags}`", code(lever.get("values", ())), code(when)]
+        words = [*(f"{variable}={value}" for variable, value in lever.get("env", {}).items()), *lever.get("flags", ())]
+        when = [lever["when"]] if "when" in lever else []
+        yield [f"`{name}`{kinds}", f"`{' '.join(map(str, words))}`", code(lever.get("values", ())), code(when)]
 
 
 def page() -> str:
@@ -68,7 +69,7 @@ def page() -> str:
     ]
     for name, engine in options("engine").items():
         if engine.get("levers"):
-            parts.append(table(f"### {name}", ["Lever", "Flags", "Values", "When"], levers(engine)))
+            parts.append(table(f"### {name}", ["Lever", "Change", "Values", "When"], levers(engine)))
     return "\n\n".join(parts)
 
 

@@ -5,6 +5,8 @@ A case's `layer` is the input width K and the width of each fused slice, as in 4
     shrink    x [M, K], and for each slice A [max_loras, 1, rank, K]                 ->  [slices, M, rank], in float32
     expand    that, and for each slice B [max_loras, 1, width, rank]; y [M, widths]  ->  added to y, in place
 
+Without `add_inputs`, the expand overwrites y, as it does on a stream of its own.
+
 A file cannot tell how many adapters a batch uses. So one input sample uses all of them, the other uses one, and a
 time is the mean of the two.
 """
@@ -57,22 +59,24 @@ def inputs(
     device: str,
     shared: dict[str, Weights],
     draw: int = 0,
-) -> tuple[Tensor, Weights, Tensor, Tensor | None]:
+    add_inputs: bool = True,
+) -> tuple[Tensor, Weights, Tensor, Tensor | None, bool]:
     shape, adapters = Projection.parse(layer), adapter_of_each_token(M, 1 if draw % 2 else max_loras, device)
     if op == "shrink":
-        return torch.randn(M, shape.K, dtype=torch_dtype(dtype), device=device), shared[layer], adapters, None
+        return torch.randn(M, shape.K, dtype=torch_dtype(dtype), device=device), shared[layer], adapters, None, False
     y = torch.randn(M, shape.N, dtype=torch_dtype(dtype), device=device)
-    return torch.randn(len(shape.slices), M, rank, device=device), shared[layer], adapters, y
+    return torch.randn(len(shape.slices), M, rank, device=device), shared[layer], adapters, y, add_inputs
 
 
-def reference(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> Tensor | None:
+def reference(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> Tensor | None:
     if y is None:
         return SCALING * torch.stack([for_each_adapter(x, a[:, 0], adapters) for a in weights])
-    y += torch.cat([for_each_adapter(part, b[:, 0], adapters).to(y) for part, b in zip(x, weights, strict=True)], 1)
+    parts = [for_each_adapter(part, b[:, 0], adapters).to(y) for part, b in zip(x, weights, strict=True)]
+    y.copy_(torch.cat(parts, 1) + (y if add_inputs else 0))
     return None
 
 
-def prepare(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> tuple[Any, ...]:
+def prepare(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> tuple[Any, ...]:
     """Sorts the tokens by adapter, as a server does once for all layers. One slot is for tokens with no adapter."""
     slots, (used, counts) = len(weights[0]) + 1, adapters.unique(return_counts=True)
     batch = {
@@ -84,14 +88,16 @@ def prepare(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> 
         "no_lora_flag_cpu": torch.tensor([False]),
         "num_active_loras": torch.tensor([slots], dtype=torch.int32),
     }
-    return x, weights, batch, y
+    return x, weights, batch, y, add_inputs
 
 
-def run(x: Tensor, weights: Weights, batch: dict[str, Tensor], y: Tensor | None, **config: int) -> Tensor | None:
+def run(
+    x: Tensor, weights: Weights, batch: dict[str, Tensor], y: Tensor | None, add_inputs: bool, **config: int
+) -> Tensor | None:
     vllm.entry = config | {"num_ctas": 1}
     with addresses_of(weights[0]):
         if y is not None:
-            vllm.expand(inputs=x, lora_b_weights=weights, output_tensor=y, add_inputs=True, **batch)
+            vllm.expand(inputs=x, lora_b_weights=weights, output_tensor=y, add_inputs=add_inputs, **batch)
             return None
         shrunk = torch.empty(len(weights), len(x), weights[0].shape[-2], device=x.device)
         vllm.shrink(inputs=x, lora_a_weights=weights, output_tensor=shrunk, scaling=SCALING, **batch)
@@ -105,9 +111,9 @@ def default(layer: str, M: int, op: str, rank: int, max_loras: int) -> dict[str,
     return dict(vllm.default(op_type=op, **asked))
 
 
-def cost(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None) -> tuple[float, float]:
+def cost(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> tuple[float, float]:
     used = min(len(adapters), len(weights[0]))
-    moved = x.nbytes + used * sum(one[0].nbytes for one in weights) + (0 if y is None else 2 * y.nbytes)
+    moved = x.nbytes + used * sum(one[0].nbytes for one in weights) + (0 if y is None else (1 + add_inputs) * y.nbytes)
     return 2.0 * len(adapters) * sum(one[0].numel() for one in weights), moved
 
 

@@ -62,15 +62,16 @@ def serving_experiment(
     for move in moves:
         rule = knobs.setdefault(move.knob, {"flags": {TODAY: []}})
         rule["flags"][str(move.value)] = [] if move.limits else list(move.edit.flags)
-        if move.limits:
-            rule.setdefault("implies", {})[str(move.value)] = dict(move.limits)
+        if implied := move.limits or move.edit.variables:
+            rule.setdefault("implies", {})[str(move.value)] = dict(implied)
         if move.lossy:
             rule["lossy"] = max(move.lossy, rule.get("lossy", 0))
-    block: dict[str, Any] = {"name": request.engine, "knobs": dict(knobs)}
+    settable = {name: {"env": name} for move in moves for name in move.edit.variables}
+    block: dict[str, Any] = {"name": request.engine, "knobs": knobs | settable}
     if limits := {name: {"option": name} for move in moves for name in move.limits}:
         flags, variables = vllm.live_hook(line.variable("PYTHONPATH"), "{options}")
         line = line.with_flags(*flags).with_variables(variables)
-        block |= {"knobs": knobs | limits, "live_options": True}
+        block |= {"knobs": block["knobs"] | limits, "live_options": True}
     block |= {"command": line.argv, "env": dict(line.variables)}
     venv = next((str(path) for path in (served.source or Path()).parents if (path / "pyvenv.cfg").exists()), None)
     experiment = {

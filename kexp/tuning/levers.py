@@ -23,7 +23,7 @@ from kexp.models.hf_config import TextConfig
 from kexp.tuning.request import TuneRequest
 from kexp.tuning.script import Edit
 
-LEVER_KEYS = ("flags", "values", "when", "why", "lossy", "live", "group")
+LEVER_KEYS = ("flags", "env", "values", "when", "why", "lossy", "live", "group")
 MTP_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 GIVEN = "given."
 NEWEST = "999"  # stands for the release of an engine that is not installed
@@ -65,23 +65,30 @@ def find_moves(request: TuneRequest) -> list[Move]:
 
 
 def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -> Iterator[Move]:
-    words = [word if isinstance(word, str) else json.dumps(word) for word in lever.sequence("flags")]
-    if not words or not FLAG.fullmatch(words[0]):
+    words, variables = list(map(_text, lever.sequence("flags"))), lever.section("env").values
+    if not (FLAG.fullmatch(words[0]) if words else variables):
         raise lever.refuse("flags", "a list of words that starts with a flag")
-    when, group = Constraint(str(lever.get("when") if lever.get("when") is not None else True)), lever.text("group")
+    if odd := [one for one in map(str, variables) if not (one.isascii() and one.isidentifier())]:
+        raise InputError(f"{lever.name('env')}: {odd[0]!r} is not the name of a variable")
+    when = Constraint(str(lever.get("when") if lever.get("when") is not None else True))
+    group, live = lever.text("group"), lever.text("live")
     given = {one: _given(line, one.removeprefix(GIVEN)) for one in when.names if one.startswith(GIVEN)}
     when.check_names(facts | given)
     if not when.holds(facts | given):
         return
     for value in [True] if lever.get("values") is None else lever.sequence("values"):
-        text = value if isinstance(value, str) else json.dumps(value)
-        known = {"value": text, "tp": str(facts["tp"]), "streams": str(facts["streams"])}
+        known = {"value": _text(value), "tp": str(facts["tp"]), "streams": str(facts["streams"])}
         flags = tuple(fill_in(word, known) for word in words)
-        label = name if value is True else f"{name}_{text}" if group else text
-        if not line.has(*flags):
-            reason = fill_in(lever.text("why") or f"the lever {name}", known)
-            limits = {live: value} if (live := lever.text("live")) and _can_lower(line, flags[0], value) else {}
-            yield Move(group or name, unquote(label), Edit(reason, flags), lever.number("lossy"), limits)
+        env = {variable: fill_in(_text(own), known) for variable, own in variables.items()}
+        label = name if value is True else f"{name}_{known['value']}" if group else known["value"]
+        if not line.has(*flags) or any(line.variable(variable) != own for variable, own in env.items()):
+            edit = Edit(fill_in(lever.text("why") or f"the lever {name}", known), flags, env)
+            limits = {live: value} if live and not env and _can_lower(line, flags[0], value) else {}
+            yield Move(group or name, unquote(label), edit, lever.number("lossy"), limits)
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _can_lower(line: CommandLine, flag: str, value: Any) -> bool:

@@ -82,7 +82,7 @@ def plan(request: TuneRequest, requirements: Sequence[TableRequirement], moves: 
 
 def lossy_hint(left_out: Sequence[Move]) -> Iterator[Note]:
     if left_out:
-        flags = ", ".join(" ".join(move.edit.flags) for move in left_out)
+        flags = ", ".join(move.edit.words for move in left_out)
         yield Note(f"--lossy also tries what changes the answers a little: {flags}.")
 
 
@@ -109,7 +109,7 @@ def _effect_cells(effect: Effect, is_chosen: bool) -> dict[str, str]:
         bar = worth(one.case for one in effect.trials)
         outcome = f"lost: a change must gain {bar - 1:.0%}" if low >= 1 and high < bar else "lost"
     return {
-        "change": " ".join(effect.move.edit.flags),
+        "change": effect.move.edit.words,
         "gain": " to ".join(dict.fromkeys(map(factor, (low, high)))) if effect.ratios else "",
         "tokens that differ": f"{metrics['token_mismatch']:.2%}" if "token_mismatch" in metrics else "",
         "logprob_gap": f"{metrics['logprob_gap']:.4f}" if "logprob_gap" in metrics else "",

@@ -21,9 +21,12 @@ class Edit(NamedTuple):
     flags: tuple[str, ...] = ()
     variables: Mapping[str, str] = MappingProxyType({})
 
+    @property
+    def words(self) -> str:
+        return " ".join([*map("=".join, self.variables.items()), *self.flags])
+
     def __str__(self) -> str:
-        what = " ".join([*self.variables, *self.flags])
-        return f"{what}: {self.reason}" if what else self.reason
+        return f"{self.words}: {self.reason}" if self.words else self.reason
 
 
 def edited(line: CommandLine, edits: Iterable[Edit]) -> CommandLine:

@@ -153,11 +153,11 @@ def _read(run: Run, moves: Sequence[Move]) -> Found:
             ratios = [
                 a.time / b.time for a, b in zip(without, trials[config], strict=False) if a.is_valid and b.is_valid
             ]
-            if move.edit.flags not in effects or (ratios and config == winner):
-                effects[move.edit.flags] = Effect(move, trials[config], ratios)
+            if move.edit.words not in effects or (ratios and config == winner):
+                effects[move.edit.words] = Effect(move, trials[config], ratios)
     # In the order of the knobs, in which the search's servers got their flags.
     chosen = [move for knob in winner for move in moves if (move.knob, move.value) == (knob, winner[knob])]
-    untried = [move for move in moves if move.edit.flags not in effects]
+    untried = [move for move in moves if move.edit.words not in effects]
     gains = [a.time / b.time for a, b in zip(trials[today], trials[winner], strict=True) if a.is_valid and b.is_valid]
     config_s, round_s = map(max, _seconds(run, today), _seconds(run, winner))
     return Found(chosen, list(effects.values()), untried, config_s, round_s, gain=max(gains, default=1))

@@ -1,6 +1,7 @@
 """The levers that `kexp tune` picks, its search of them, and the command that it hands back."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ FLAGS = {"fast": "[--pace-a,0.4]", "slow": "[--pace-b,5]", "broken": "[--broken]
 def tried(words, **config):
     write_json("m/config.json", **LLAMA, **config)
     request = prepare(["--hardware", "h100", *shlex.split(words)], make_parser()).args[0]
-    return " | ".join(" ".join(move.edit.flags) for move in find_moves(request))
+    return " | ".join(move.edit.words for move in find_moves(request))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,9 @@ def tried(words, **config):
         ("cases.concurrency=12 -- vllm serve m -q fp8", "+quant_fp8", "compile_sizes"),  # vLLM pads 12 tokens to 16
         ("-- vllm serve m -cc.mode=0", "FLASHINFER", "interactivity"),
         ("engine.levers.attention=null engine.levers.mine.flags=[--mine,3] -- vllm serve m", "--mine 3", "ATTN"),
+        ("-- vllm serve m --enable-lora", "VLLM_LORA_ENABLE_DUAL_STREAM=1", "--api-server-count"),
+        ("-- VLLM_LORA_ENABLE_DUAL_STREAM=1 vllm serve m --enable-lora", "FLASHINFER", "DUAL_STREAM"),
+        ("-- vllm serve m --enable-lora --fully-sharded-loras", "FLASHINFER", "DUAL_STREAM"),
         ("-- sglang serve m --tp 2", "--tp-size 1 --dp-size 2", "--ep-size"),
         ("-- llama-server -m m.gguf -np 2", "--parallel 16 --kv-unified", "--cache-prompt"),
     ],
@@ -79,6 +83,8 @@ def test_speculation_needs_real_weights_and_real_prompts():
     ("words", "message"),
     [
         ("engine.levers.mine.flags=[fast] -- vllm serve m", "engine.levers.mine.flags must be a list of words"),
+        ("engine.levers.mine.why=none -- vllm serve m", "engine.levers.mine.flags must be a list of words"),
+        ("engine.levers.mine.env.A-B=1 -- vllm serve m", "'A-B' is not the name of a variable"),
         ("engine.levers.attention.wen=gpu -- vllm serve m", "Did you mean"),
         ("engine.levers.attention.when=stream -- vllm serve m", "names 'stream'"),
         ("engine.levers.kv_dtype.flags=[--a] -- vllm serve m", "has a knob named kv_dtype"),
@@ -231,6 +237,12 @@ def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
     tune(FLAGS, flags=["--mine", "1"])
     assert trials("out/search/run", None) == searched and len(starts()) > before
     assert not [words for words in starts()[before:] if {"--broken", "--pace-b"} & set(words)]
+
+
+def test_a_lever_may_set_a_variable(tune):
+    said = tune([], "engine.levers.pace.env.MOCK_PACE='{value}'", "engine.levers.pace.values=[3,0.4]")
+    assert "\nexport MOCK_PACE=0.4\n" in Path("tuned/serve.sh").read_text() and script() == " "
+    assert "With the new flags" in said and re.search(r"MOCK_PACE=3 .* lost", said)
 
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):

@@ -126,6 +126,16 @@ def test_vllm_loads_the_lora_files(exported, engine_source, caplog, engine, vers
     assert_log_shows_every_file(caplog)
 
 
+def test_an_expand_that_overwrites_gets_the_file_that_a_second_stream_reads(engine_source, cli):
+    job = experiment("vllm_lora_expand", engine_source)
+    cli("run", job, *ON_CPU, "kernel.add_inputs=false", f"space.default={LORA_TILE}".replace("'", ""), "out=run")
+    relabel(Path("run"))
+    cli("export", "run", "--format", "vllm", "--to", "tuned")
+    configs = own_function(Package(LORA, engine_source("vllm")), "default", "get_lora_op_configs")
+    assert configs("expand", 3, 500, 32, 16, 3, False) == LORA_TILE | {"num_ctas": 1}
+    assert configs("expand", 3, 500, 32, 16, 3, True)["block_m"] == 64
+
+
 def test_a_number_of_slices_that_was_not_tuned_keeps_vllms_default(exported, engine_source):
     exported("vllm_lora_shrink", "vllm_lora_expand")
     package = Package(LORA, engine_source("vllm"))

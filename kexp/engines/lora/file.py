@@ -32,9 +32,10 @@ def device_tag(device_name: str) -> str:
     return device_name.replace(" ", "_").replace("-", "_")
 
 
-def filename(op: str, device_name: str) -> str:
-    """Names the file. `_TRUE` says that the expand adds to the layer's output, as it does on a single stream."""
-    return f"{device_tag(device_name)}_{op.upper()}{'_TRUE' if op == 'expand' else ''}.json"
+def filename(op: str, device_name: str, add_inputs: bool = True) -> str:
+    """Names the file. An expand adds to the layer's output, except on a second stream, where it has its own."""
+    variant = f"{op}_{add_inputs}" if op == "expand" else op
+    return f"{device_tag(device_name)}_{variant.upper()}.json"
 
 
 def is_named(filename: str) -> bool:

@@ -1,8 +1,9 @@
 """Plans, tunes, exports and checks vLLM's LoRA files for linear layers: one for the shrink, and one for the expand."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from kexp.core.errors import NoConfigError
 from kexp.core.experiment import Experiment
@@ -11,7 +12,7 @@ from kexp.engines import vllm
 from kexp.engines.checks import CheckedTable, CompileTarget, Finding, Level, check_named_file, engine_target
 from kexp.engines.lora import file
 from kexp.engines.plan import DETERMINISTIC, ServedModel, TableRequirement, Usage, Used, nothing_to_tune
-from kexp.engines.source import Function, Interface
+from kexp.engines.source import Function, Interface, Probe, find_package, shows
 from kexp.engines.tuning import (
     Tuning,
     check_server_triton,
@@ -49,6 +50,8 @@ INTERFACE = Interface(
     helpers=(f"{_OPS}.utils", "utils.math_utils"),
 )
 
+DUAL_STREAM = "VLLM_LORA_ENABLE_DUAL_STREAM"
+HAS_DUAL_STREAM = Probe("lora/layers/base_linear.py", DUAL_STREAM)
 
 FOLLOW_UP = None
 UNTUNED_KEYS = ("num_ctas", "max_nreg", "group_size_m")  # with one tile across the rank, the order of tiles is fixed
@@ -70,13 +73,14 @@ def requirements(served: ServedModel) -> Iterator[TableRequirement]:
         reason += f". kexp cannot tell the shapes of its {unknown}, which get the nearest entries"
     for op in ("shrink", "expand"):
         by_rank: dict[int, list[Linear]] = {}
+        variant = {"add_inputs": False} if op == "expand" and _has_second_stream(served) else {}
         for linear in (one for one in served.layers.linears if one.is_among(lora.targets)):
             rank, shape = _adapted(linear, op, lora.rank, served.tp if lora.fully_sharded else 1)
             by_rank.setdefault(rank, []).append(replace(linear, shape=shape))
         for rank, linears in by_rank.items():
             keys = [(len(one.shape.slices), *file.shape_keys(op, *one.shape, rank)) for one in linears]
-            launches, name = count_launches(linears, keys), file.filename(op, served.device)
-            kernel = {"name": f"vllm_lora_{op}", "rank": rank, "max_loras": lora.adapters}
+            launches, name = count_launches(linears, keys), file.filename(op, served.device, **variant)
+            kernel = {"name": f"vllm_lora_{op}", "rank": rank, "max_loras": lora.adapters, **variant}
             yield TableRequirement(
                 "lora",
                 f"LoRA {op}" if len(by_rank) == 1 else f"LoRA {op} to rank {rank}",
@@ -88,6 +92,12 @@ def requirements(served: ServedModel) -> Iterator[TableRequirement]:
                 hidden=vllm.hidden_files(served.device),
                 is_merged=True,
             )
+
+
+def _has_second_stream(served: ServedModel) -> bool:
+    is_asked = served.command.variable(DUAL_STREAM) not in (None, "", "0")
+    is_possible = served.lora and not served.lora.fully_sharded
+    return bool(is_asked and is_possible) and shows(find_package(INTERFACE, served.source), HAS_DUAL_STREAM)
 
 
 def _adapted(linear: Linear, op: str, rank: int, shards: int) -> tuple[int, Projection]:
@@ -111,7 +121,11 @@ def prepare(tuning: Tuning) -> Tuning:
 
 
 def file_names(experiment: Experiment, device: str) -> list[str]:
-    return [file.filename(experiment.values["op"], device)]
+    return [_filename(experiment.values, device)]
+
+
+def _filename(settings: Mapping[str, Any], device: str) -> str:
+    return file.filename(settings["op"], device, settings.get("add_inputs", True))
 
 
 def _entries(experiment: Experiment, tables: Sequence[Table | None]) -> Iterator[Entry]:
@@ -135,7 +149,7 @@ def engine_files(table: Table, engine: str) -> dict[str, str]:
         configs.setdefault(key, Point(config, num_ctas=1))
     for count in set(range(1, MOST_SLICES + 1)) - {key[1] for key in configs}:
         configs |= {(loras, count, m, file.UNTUNED, file.UNTUNED): one for m, one in _defaults(op, count).items()}
-    return {file.filename(op, device): file.encode(file.completed(configs))}
+    return {_filename(settings, device): file.encode(file.completed(configs))}
 
 
 def _defaults(op: str, slices: int) -> dict[int, Config]:
@@ -176,7 +190,7 @@ def check_file(checked: CheckedTable, slice_counts: Collection[int]) -> Iterator
     yield from check_named_file(checked, vllm.NAME, file.device_tag)
     op, device = checked.table.provenance["settings"]["op"], checked.table.provenance["device"]
     if checked.path.name.endswith("_EXPAND_FALSE.json") and op == "expand":
-        yield Finding(Level.WARN, "name", "vllm reads this name only with VLLM_LORA_ENABLE_DUAL_STREAM")
+        yield Finding(Level.WARN, "name", f"vllm reads this name only with {DUAL_STREAM}")
     elif checked.path.name != file.filename(op, device):
         yield Finding(Level.FAIL, "name", f"vllm asks for {file.filename(op, device)}")
     keys = {key[:2] for key in file.by_key(checked.table)}
