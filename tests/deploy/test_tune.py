@@ -148,6 +148,16 @@ def test_the_tables_are_those_of_the_command_that_won_the_search(tune, cli, engi
     assert "VLLM_TUNED_CONFIG_FOLDER" in variable and command.endswith('--moe-backend triton --pace-a 0.5 "$@"')
 
 
+def test_adapters_that_won_a_second_stream_get_the_tables_that_it_reads(tune, cli, engine_source):
+    write_json("model/config.json", **DENSE)
+    words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
+    levers = ("engine.levers.long_steps=null", "engine.levers.lora_stream={when:true,env:{MOCK_PACE:0.5}}")
+    cli("tune", *words, *levers, "workload.output_len=16", "--", "venv/bin/vllm", "serve", "model", "--enable-lora")
+    assert {path.stem for path in Path("tuned").glob("*.json")} == {"interpreter_SHRINK", "interpreter_EXPAND_FALSE"}
+    exported = re.findall(r"^export (VLLM\w+)", Path("tuned/serve.sh").read_text(), re.MULTILINE)
+    assert exported == ["VLLM_LORA_ENABLE_DUAL_STREAM", "VLLM_TUNED_CONFIG_FOLDER"]
+
+
 def test_a_race_with_random_weights_prints_one_start_line_that_is_safe_to_paste(tune):
     said = tune(DENSE, "--lora-rank", 8, *SERVING, "engine.args=[--enforce-eager]").stdout
     (line,) = (line for line in said.splitlines() if "vllm serve" in line)
