@@ -155,6 +155,38 @@ def test_builds_that_were_queued_ahead_serve_the_next_job_if_it_has_their_time_l
     assert Path("compiled").read_text().split().count("hangs") == builds
 
 
+def test_a_job_that_runs_out_of_time_frees_its_core_for_the_builds_of_later_jobs(monkeypatch):
+    monkeypatch.setattr(scheduler, "Worker", Worker)
+    monkeypatch.setattr("kexp.bench.kernel.scheduler.Compiler", Compiler)
+
+    async def job(target, last):
+        kernel = Kernel("k", "k", target=target, is_capture=True)
+        traffic = scheduler.Scheduler(Experiment(Hardware("gpu"), kernel, Space(), CASES), 1)
+        if last:
+            await traffic.take_over(last, Path("log"))
+        return traffic
+
+    async def compiled(name):
+        while not (Path("compiled").exists() and name in Path("compiled").read_text()):
+            await asyncio.sleep(0.01)
+
+    async def suite():
+        traffic = None
+        try:
+            for target, modes in {"first": ["hangs", "unwanted"], "second": ["wanted"]}.items():
+                traffic = await job(target, traffic)
+                await traffic.queue_builds({Point(mode=mode): CASES for mode in modes})
+            traffic = await job("first", traffic)
+            await compiled("hangs")
+            await traffic.pool.stop()
+            await asyncio.wait_for(compiled("wanted"), 30)
+        finally:
+            traffic.close()
+
+    asyncio.run(suite())
+    assert Path("compiled").read_text().split() == ["common", "hangs", "wanted"]
+
+
 def one_after_another(modes, warn=pytest.fail):
     """The statuses of these configs' trials."""
     trials = []

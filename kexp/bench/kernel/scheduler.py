@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -47,6 +47,7 @@ class CompilePool:
     def __init__(self, kernel: Kernel, size: int, limits_s: Mapping[Stage, float]) -> None:
         self._kernel, self._limits_s = kernel, limits_s
         self._builds: dict[str, asyncio.Task[Outcome]] = {}
+        self._wanted_by: dict[str, Kernel] = {}
         self.backends_used: set[str | None] = set()
         self._compilers = [ChildProcess(partial(Compiler, kernel), limits_s) for _ in range(size)]
         self._idle = asyncio.LifoQueue[ChildProcess]()
@@ -75,20 +76,20 @@ class CompilePool:
     def compile(self, build: Build, limit_s: float = math.inf) -> asyncio.Task[Outcome]:
         """Starts a build, unless it has started already."""
         self.backends_used.add(build.backend)
+        self._wanted_by[build.key] = self._kernel
         if build.key not in self._builds or self._builds[build.key].cancelled():
             self._builds[build.key] = asyncio.create_task(self._build(build, limit_s))
         return self._builds[build.key]
 
     async def stop(self) -> None:
-        """Cancels the unfinished builds, and only then kills the compilers, whose pipes they are listening to."""
-        for build in self._builds.values():
-            build.cancel()
-        await asyncio.gather(*self._builds.values(), return_exceptions=True)
-        self.kill()
+        """Cancels this job's unfinished builds. Those that were queued for a later job's kernel go on."""
+        await _cancel([build for key, build in self._builds.items() if self._wanted_by[key] == self._kernel])
 
     async def clear(self) -> None:
-        await self.stop()
+        """Cancels every build, and only then kills the compilers, whose pipes they are listening to."""
+        await _cancel(self._builds.values())
         self._builds.clear()
+        self.kill()
 
     def kill(self) -> None:
         for compiler in self._compilers:
@@ -100,6 +101,9 @@ class CompilePool:
                 product: bytes | None = await compiler.call("build", build)
             except Fault as fault:
                 return None if fault.stage is Stage.SETUP else fault
+            except asyncio.CancelledError:
+                compiler.kill()  # or it would keep its core until the compile ends
+                raise
         return product
 
     @asynccontextmanager
@@ -352,6 +356,12 @@ class Scheduler:
         for case in left:
             last = streak[-1]
             emit(replace(last, case=case, error=f"not run: at {format_pairs(last.case)}, {last.error}"))
+
+
+async def _cancel(builds: Collection[asyncio.Task[Outcome]]) -> None:
+    for build in builds:
+        build.cancel()
+    await asyncio.gather(*builds, return_exceptions=True)
 
 
 async def _finished(builds: Mapping[str, asyncio.Task[Outcome]]) -> dict[str, Outcome]:
