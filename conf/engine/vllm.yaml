@@ -150,15 +150,6 @@ levers:
     values: [2048]
     when: gpu and streams > 32 and not given.compilation_config and release >= [0, 11, 2]
     why: steps of up to {value} tokens run as CUDA graphs
-  # With 8-bit weights, the small kernels between the GEMMs are a large part of a step.
-  fixed_shape:
-    flags: [--compilation-config.compile_sizes, "[{streams}]"]
-    when: gpu and fp8 and streams in [1, 2, 4, 8, 16, 32, 64] and not given.compilation_config
-    why: Inductor tunes its kernels for steps of exactly {streams} tokens
-  fused_rounding:
-    flags: [--compilation-config.custom_ops, '["+quant_fp8"]']
-    when: hardware.capability >= 89 and fp8 and not given.compilation_config
-    why: vLLM's own kernels round the activations to 8 bits, fused with the norms
   long_steps:
     group: step_size
     flags: [--max-num-batched-tokens, "{value}"]

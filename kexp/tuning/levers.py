@@ -110,14 +110,12 @@ def _facts(request: TuneRequest) -> dict[str, Any]:
     goals = " ".join(map(str, [objective.get("metric"), *objective.sequence("limits")]))
     file = load["workload"].get("file")
     first = next(read_samples(Path(str(file)).expanduser(), Counter()), None) if file else None
-    is_quantized = bool(request.settings.quantization) or model.precision not in (None, "bf16", "fp16", "fp32")
     return {
         **{name: 0 if hardware.is_interpreter else figure or 0 for name, figure in hardware.figures().items()},
         "gpu": not hardware.is_interpreter,
         "release": tuple(map(int, re.findall(r"\d+", request.engine_version or NEWEST)[:3])),
         "tp": request.settings.tp,
-        "quantized": is_quantized,
-        "fp8": "fp8" in f"{request.settings.quantization} {model.precision}" if is_quantized else request.lossy,
+        "quantized": bool(request.settings.quantization) or model.precision not in (None, "bf16", "fp16", "fp32"),
         "moe": bool(model.moe),
         "triton_experts": any(one.family == "moe" and one.usage.used is Used.YES for one in request.requirements),
         "mla": bool(model.mla),

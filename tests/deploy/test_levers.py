@@ -43,8 +43,6 @@ def tried(words, **config):
         ("'objective.limits=[\"token_gap_p99_ms < 50\"]' -- vllm serve m", "batched-tokens 1024", "16384"),
         ("cases.concurrency=[1,512] -- vllm serve m --gpu-memory-utilization 0.3", "--max-num-seqs 512", "0.95"),
         ("-- vllm serve m -tp 2", "--tensor-parallel-size 1 --data-parallel-size 2", "expert"),
-        ("--lossy -- vllm serve m", "compile_sizes [16]", "--stream-interval"),
-        ("cases.concurrency=12 -- vllm serve m -q fp8", "+quant_fp8", "compile_sizes"),  # vLLM pads 12 tokens to 16
         ("-- vllm serve m -cc.mode=0", "FLASHINFER", "interactivity"),
         ("engine.levers.attention=null engine.levers.mine.flags=[--mine,3] -- vllm serve m", "--mine 3", "ATTN"),
         ("-- vllm serve m --enable-lora", "VLLM_LORA_ENABLE_DUAL_STREAM=1", "--api-server-count"),
