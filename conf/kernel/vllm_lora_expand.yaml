@@ -12,3 +12,4 @@ draws: 2
 choices:
   dtype: [bf16, fp16]
   op: [expand]
+  add_inputs: [true, false]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kexp.config.yamlfile import locating_errors, read_yaml
-from kexp.core import events
+from kexp.core import events, secrets
 from kexp.core.errors import InputError, suggest
 from kexp.core.experiment import Hardware
 from kexp.core.fields import Fields
@@ -72,6 +72,7 @@ class ConfigGroups:
             cause = "leads back to itself" if name in inside else f"does not exist. {suggest(name, known)}"
             raise InputError(f"the {group} '{name}' {cause}")
         own = read_group_file(known[name], group)
+        secrets.conceal_file({group: own})
         order = Fields({"defaults": own.pop("defaults", None)}, "").sequence("defaults")
         layers = [own if one == SELF else self.content(group, str(one), (*inside, name)) for one in order]
         return reduce(overlaid, layers if SELF in order else [*layers, own])

@@ -20,7 +20,11 @@ from kexp.core.errors import InputError
 MASK, PREFIX = "***", "KEXP_"
 BLOCKS = ("engine", "check", "hardware", "hydra")  # these hold the commands and variables of other programs
 REFERRING_BLOCKS = ("engine", "check", "hardware", "kernel", "space")  # in a resolved config, those with references
-COMMAND_PARTS = {"engine": ("command", "args", "env", "request", "dummy"), "check": ("task",), "hardware": ("slurm",)}
+COMMAND_PARTS = {
+    "engine": ("command", "args", "env", "request", "dummy", "knobs", "levers"),
+    "check": ("task",),
+    "hardware": ("slurm",),
+}
 API_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
 DISTINCTIVE_LENGTH = 8  # a shorter secret may also be part of an innocent word
 CODE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hip", ".hpp", ".inc", ".inl", ".py")

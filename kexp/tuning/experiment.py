@@ -31,6 +31,7 @@ from kexp.tuning.script import Edit, edited
 from kexp.tuning.stubs import write_adapter
 
 TODAY = "today"  # the value of a knob that leaves the command as it is
+IMPLIED = "implied_"  # opens the knob of a variable or a live limit, since a lever may be named after either
 LIMITS = {"max_length": 4096, "max_requests": 128}  # so that the cache needs little memory, and a start few graphs
 SHARE, ROOM_GB = 0.4, 14  # two servers stay up together if this share holds the weights and so much else
 MEMORY_FLAG, CACHE_FLAG = "--gpu-memory-utilization", "--kv-cache-memory-bytes"
@@ -63,12 +64,12 @@ def serving_experiment(
         rule = knobs.setdefault(move.knob, {"flags": {TODAY: []}})
         rule["flags"][str(move.value)] = [] if move.limits else list(move.edit.flags)
         if implied := move.limits or move.edit.variables:
-            rule.setdefault("implies", {})[str(move.value)] = dict(implied)
+            rule.setdefault("implies", {})[str(move.value)] = {IMPLIED + name: implied[name] for name in implied}
         if move.lossy:
             rule["lossy"] = max(move.lossy, rule.get("lossy", 0))
-    settable = {name: {"env": name} for move in moves for name in move.edit.variables}
+    settable = {IMPLIED + name: {"env": name} for move in moves for name in move.edit.variables}
     block: dict[str, Any] = {"name": request.engine, "knobs": knobs | settable}
-    if limits := {name: {"option": name} for move in moves for name in move.limits}:
+    if limits := {IMPLIED + name: {"option": name} for move in moves for name in move.limits}:
         flags, variables = vllm.live_hook(line.variable("PYTHONPATH"), "{options}")
         line = line.with_flags(*flags).with_variables(variables)
         block |= {"knobs": block["knobs"] | limits, "live_options": True}

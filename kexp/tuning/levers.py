@@ -61,15 +61,17 @@ def find_moves(request: TuneRequest) -> list[Move]:
             if move.knob in engine.section("knobs").values:
                 raise InputError(f"{levers.name(name)}: the engine has a knob named {move.knob}. Choose another name.")
             moves.append(move)
+    if any("PYTHONPATH" in move.edit.variables for move in moves):  # a server finds kexp's scheduler by it
+        return [move.as_flags() for move in moves]
     return moves
 
 
 def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -> Iterator[Move]:
-    words, variables = list(map(_text, lever.sequence("flags"))), lever.section("env").values
-    if not (FLAG.fullmatch(words[0]) if words else variables):
+    words, variables = list(map(_text, lever.sequence("flags"))), _variables(lever.section("env"))
+    if not (words or variables):
+        raise InputError(f"{lever.path} changes nothing. Give it flags or env, or drop it with {lever.path}=null.")
+    if words and not FLAG.fullmatch(words[0]):
         raise lever.refuse("flags", "a list of words that starts with a flag")
-    if odd := [one for one in map(str, variables) if not (one.isascii() and one.isidentifier())]:
-        raise InputError(f"{lever.name('env')}: {odd[0]!r} is not the name of a variable")
     when = Constraint(str(lever.get("when") if lever.get("when") is not None else True))
     group, live = lever.text("group"), lever.text("live")
     given = {one: _given(line, one.removeprefix(GIVEN)) for one in when.names if one.startswith(GIVEN)}
@@ -79,12 +81,23 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
     for value in [True] if lever.get("values") is None else lever.sequence("values"):
         known = {"value": _text(value), "tp": str(facts["tp"]), "streams": str(facts["streams"])}
         flags = tuple(fill_in(word, known) for word in words)
-        env = {variable: fill_in(_text(own), known) for variable, own in variables.items()}
+        env = {variable: fill_in(own, known) for variable, own in variables.items()}
         label = name if value is True else f"{name}_{known['value']}" if group else known["value"]
-        if not line.has(*flags) or any(line.variable(variable) != own for variable, own in env.items()):
+        if line.has(*flags):  # a knob with the command's own flags would stand for today's server
+            flags = ()
+        if flags or any(line.variable(variable) != own for variable, own in env.items()):
             edit = Edit(fill_in(lever.text("why") or f"the lever {name}", known), flags, env)
             limits = {live: value} if live and not env and _can_lower(line, flags[0], value) else {}
             yield Move(group or name, unquote(label), edit, lever.number("lossy"), limits)
+
+
+def _variables(env: Fields) -> dict[str, str]:
+    for name, value in env.values.items():
+        if not (name.isascii() and name.isidentifier()):
+            raise InputError(f"{env.path}: {name!r} is not the name of a variable")
+        if isinstance(value, list | tuple | Mapping):
+            raise env.refuse(name, "text or a number")
+    return {name: _text(value) for name, value in env.values.items() if value is not None}
 
 
 def _text(value: object) -> str:

@@ -29,7 +29,7 @@ from kexp.tuning.verify import FORCED, TUNED, UNTUNED, Verification
 PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SIZE_AXES = ("M", "batch")
 USAGES = {Used.YES: "read", Used.IF_FORCED: "read only if Triton is forced", Used.NO: "nothing to tune"}
-VARIANTS = {UNTUNED: "the new flags", TUNED: "the folder", FORCED: "the folder and Triton forced"}
+VARIANTS = {UNTUNED: "the new settings", TUNED: "the folder", FORCED: "the folder and Triton forced"}
 
 
 def plan_json(request: TuneRequest, requirements: Sequence[TableRequirement]) -> dict[str, Any]:

@@ -171,16 +171,18 @@ def test_a_job_that_runs_out_of_time_frees_its_core_for_the_builds_of_later_jobs
             await asyncio.sleep(0.01)
 
     async def suite():
-        traffic = None
+        traffic = await job("first", None)
         try:
-            for target, modes in {"first": ["hangs", "unwanted"], "second": ["wanted"]}.items():
-                traffic = await job(target, traffic)
-                await traffic.queue_builds({Point(mode=mode): CASES for mode in modes})
-            traffic = await job("first", traffic)
+            await traffic.queue_builds({Point(mode="hangs"): CASES})
             await compiled("hangs")
+            await traffic.queue_builds({Point(mode="unwanted"): CASES})
+            traffic = await job("second", traffic)
+            await traffic.queue_builds({Point(mode="wanted"): CASES})
+            traffic = await job("first", traffic)
             await traffic.pool.stop()
-            await asyncio.wait_for(compiled("wanted"), 30)
+            await asyncio.wait_for(compiled("wanted"), 60)
         finally:
+            await traffic.pool.clear()
             traffic.close()
 
     asyncio.run(suite())

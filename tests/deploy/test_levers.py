@@ -8,9 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import DATA, QUIET, ROOT, trials, write_json
+from helpers import DATA, QUIET, ROOT, trials, write_json, write_yaml
 
 from kexp.cli.tune import make_parser, prepare
+from kexp.config.groups import ConfigGroups
 from kexp.core.errors import InputError
 from kexp.core.point import Point
 from kexp.core.stats import SERVER
@@ -81,7 +82,9 @@ def test_speculation_needs_real_weights_and_real_prompts():
     ("words", "message"),
     [
         ("engine.levers.mine.flags=[fast] -- vllm serve m", "engine.levers.mine.flags must be a list of words"),
-        ("engine.levers.mine.why=none -- vllm serve m", "engine.levers.mine.flags must be a list of words"),
+        ("engine.levers.mine.why=none -- vllm serve m", "engine.levers.mine changes nothing"),
+        ("engine.levers.mine.env.A=null -- vllm serve m", "engine.levers.mine changes nothing"),
+        ("engine.levers.mine.env.A=[0,1] -- vllm serve m", "engine.levers.mine.env.A must be text or a number"),
         ("engine.levers.mine.env.A-B=1 -- vllm serve m", "'A-B' is not the name of a variable"),
         ("engine.levers.attention.wen=gpu -- vllm serve m", "Did you mean"),
         ("engine.levers.attention.when=stream -- vllm serve m", "names 'stream'"),
@@ -224,7 +227,7 @@ def starts():
 
 def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
     said = tune(FLAGS, flags=["--mine", "1"])
-    assert script() == " --mine 1 --pace-a 0.4 " and "With the new flags, at concurrency=16" in said
+    assert script() == " --mine 1 --pace-a 0.4 " and "With the new settings, at concurrency=16" in said
     rows = {line.split("|")[1].strip(): line for line in said.splitlines() if line.startswith("| --")}
     assert "chosen" in rows["--pace-a 0.4"] and "lost" in rows["--pace-b 5"] and "no such back end" in rows["--broken"]
     assert "--pace-a 0.4" in Path("out/summary.md").read_text()
@@ -237,10 +240,29 @@ def test_the_script_has_the_lever_that_won_and_the_search_resumes(tune):
     assert not [words for words in starts()[before:] if {"--broken", "--pace-b"} & set(words)]
 
 
-def test_a_lever_may_set_a_variable(tune):
-    said = tune([], "engine.levers.pace.env.MOCK_PACE='{value}'", "engine.levers.pace.values=[3,0.4]")
+def test_a_lever_may_set_a_variable_and_be_named_after_it(tune):
+    said = tune([], "engine.levers.MOCK_PACE.env.MOCK_PACE='{value}'", "engine.levers.MOCK_PACE.values=[3,0.4]")
     assert "\nexport MOCK_PACE=0.4\n" in Path("tuned/serve.sh").read_text() and script() == " "
-    assert "With the new flags" in said and re.search(r"MOCK_PACE=3 .* lost", said)
+    assert "With the new settings" in said and re.search(r"MOCK_PACE=3 .* lost", said)
+
+
+@pytest.mark.parametrize(("pace", "exported"), [(5, False), (0.3, True)])
+def test_a_levers_variable_is_raced_though_the_command_has_its_flags(tune, pace, exported):
+    tune([], f"engine.levers.both={{flags:[--pace-a,0.5],env:{{MOCK_PACE:{pace}}}}}", flags=["--pace-a", "0.5"])
+    assert (f"export MOCK_PACE={pace}" in Path("tuned/serve.sh").read_text()) == exported
+    assert all("--pace-a" in words for words in starts())
+
+
+def test_a_levers_secrets_are_not_stored(tune, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "made-up-token-1")
+    lever = {"env": {"MOCK_PACE": 0.3, "DB_PASSWORD": "made-up-2"}, "flags": ["--hf-token", "made-up-3"]}
+    Path("conf/engine").mkdir(parents=True)
+    write_yaml("conf/engine/vllm.yaml", **ConfigGroups().content("engine", "vllm") | {"levers": {"mine": lever}})
+    words = ("engine.levers.mine.env.A_API_KEY=${oc.env:MY_TOKEN}", "engine.levers.mine.env.B_SECRET=made-up-4")
+    said = tune([], "--config-dir", "conf", *words)
+    assert any("made-up-3" in words for words in starts()) and "MOCK_PACE=0.3" in Path("tuned/serve.sh").read_text()
+    stored = [path for folder in ("out", "tuned") for path in Path(folder).rglob("*") if path.is_file()]
+    assert "made-up" not in said and not [path for path in stored if b"made-up" in path.read_bytes()]
 
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):
@@ -291,12 +313,17 @@ def test_live_limits_are_swept_on_one_start_and_raced_as_plain_flags(tune, monke
 
 
 @pytest.mark.parametrize(
-    ("flags", "live"),
-    [("", [1024, 2048, 512]), ("--max-num-batched-tokens 1k", [512]), ("--scheduler-cls mine.Scheduler", [])],
+    ("keys", "flags", "live"),
+    [
+        ("", "", [1024, 2048, 512]),
+        ("", "--max-num-batched-tokens 1k", [512]),
+        ("", "--scheduler-cls mine.Scheduler", []),
+        ("engine.levers.mine.env.PYTHONPATH=patched", "", []),
+    ],
 )
-def test_a_limit_is_live_only_within_the_commands_own_and_on_vllms_scheduler(flags, live):
+def test_a_limit_is_live_only_within_the_commands_own_and_on_vllms_scheduler(keys, flags, live):
     write_json("m/config.json", **LLAMA)
-    words = f"--hardware h100 objective.metric=ttft_p99_ms -- vllm serve m {flags}"
+    words = f"--hardware h100 objective.metric=ttft_p99_ms {keys} -- vllm serve m {flags}"
     moves = find_moves(prepare(words.split(), make_parser()).args[0])
     assert [value for move in moves for value in move.limits.values()] == live
 

@@ -72,11 +72,18 @@ def test_a_model_with_nothing_to_tune_is_a_good_answer(cli):
     assert [path.name for path in Path().iterdir()] == ["config.json"]
 
 
-@pytest.mark.parametrize(("version", "name"), [("0.36.0", "FALSE"), ("0.11.2", "TRUE")])
-def test_lora_on_a_second_stream_reads_another_expand_file(plan, engine_source, monkeypatch, version, name):
+@pytest.mark.parametrize(
+    ("version", "ends"),
+    [
+        ("0.36.0", ["FALSE"]),
+        ("0.11.2", ["TRUE"]),
+        pytest.param("0.24.0", ["TRUE", "FALSE"], marks=pytest.mark.all_releases),  # its merged layers keep one stream
+    ],
+)
+def test_lora_on_a_second_stream_reads_another_expand_file(plan, engine_source, monkeypatch, version, ends):
     monkeypatch.setenv("VLLM_LORA_ENABLE_DUAL_STREAM", "1")
     files = plan(LLAMA, "--lora-rank", 16, "--package", engine_source("vllm", version), family="lora")
-    assert [one["name"] for one in files] == [f"{H100}_SHRINK.json", f"{H100}_EXPAND_{name}.json"]
+    assert [one["name"] for one in files] == [f"{H100}_SHRINK.json", *(f"{H100}_EXPAND_{end}.json" for end in ends)]
 
 
 def test_lora_adds_its_files_and_makes_triton_the_experts_back_end(plan, cli, engine_source):

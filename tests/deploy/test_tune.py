@@ -143,7 +143,7 @@ def test_the_tables_are_those_of_the_command_that_won_the_search(tune, cli, engi
     words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
     levers = ("engine.levers.long_steps=null", "engine.levers.mine.flags=[--moe-backend,triton,--pace-a,0.5]")
     said = cli("tune", *words, *levers, "workload.output_len=16", "--", "venv/bin/vllm", "serve", "model").stdout
-    assert "With the new flags and the folder, at" in said and "Triton forced" not in said
+    assert "With the new settings and the folder, at" in said and "Triton forced" not in said
     *_, variable, command = Path("tuned/serve.sh").read_text().splitlines()
     assert "VLLM_TUNED_CONFIG_FOLDER" in variable and command.endswith('--moe-backend triton --pace-a 0.5 "$@"')
 

@@ -128,7 +128,7 @@ def test_vllm_loads_the_lora_files(exported, engine_source, caplog, engine, vers
 
 def test_an_expand_that_overwrites_gets_the_file_that_a_second_stream_reads(engine_source, cli):
     job = experiment("vllm_lora_expand", engine_source)
-    cli("run", job, *ON_CPU, "kernel.add_inputs=false", f"space.default={LORA_TILE}".replace("'", ""), "out=run")
+    cli("run", job, *ON_CPU, "kernel.add_inputs=0", f"space.default={LORA_TILE}".replace("'", ""), "out=run")
     relabel(Path("run"))
     cli("export", "run", "--format", "vllm", "--to", "tuned")
     configs = own_function(Package(LORA, engine_source("vllm")), "default", "get_lora_op_configs")

@@ -86,7 +86,7 @@ def test_kexp_tune_hands_back_the_command_with_its_prompt_cache_on(cli, tmp_path
     said = cli("tune", *words, QUIET, "--", *own.split()).stdout
     command = shlex.split(Path("tuned/serve.sh").read_text().splitlines()[-1])
     assert command == ["exec", *own.replace("--no-cache", "--cache").split(), "$@"]
-    assert "With the new flags, at concurrency=1" in said and "Answers were checked against today's server" in said
+    assert "With the new settings, at concurrency=1" in said and "Answers were checked against today's server" in said
     assert wait_for_no_process_in(tmp_path) == []
 
 

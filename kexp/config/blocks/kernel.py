@@ -136,7 +136,7 @@ def _setting(fields: Fields, name: str) -> Any:
         value = short_name(value)
     if choices and value not in choices:
         raise fields.refuse(name, f"one of {', '.join(map(str, choices))}")
-    return value
+    return choices[choices.index(value)] if choices else value  # 0 is among [false, true], and must become false
 
 
 def check_names(experiment: Experiment, kernel: Kernel, choices: Fields, undeclared: Collection[str]) -> None:

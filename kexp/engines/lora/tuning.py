@@ -52,6 +52,7 @@ INTERFACE = Interface(
 
 DUAL_STREAM = "VLLM_LORA_ENABLE_DUAL_STREAM"
 HAS_DUAL_STREAM = Probe("lora/layers/base_linear.py", DUAL_STREAM)
+MERGED_LAYERS_USE_IT = Probe("lora/layers/column_parallel_linear.py", r"super\(\)\.apply\(")
 
 FOLLOW_UP = None
 UNTUNED_KEYS = ("num_ctas", "max_nreg", "group_size_m")  # with one tile across the rank, the order of tiles is fixed
@@ -72,18 +73,20 @@ def requirements(served: ServedModel) -> Iterator[TableRequirement]:
     if unknown := " and ".join(served.layers.unknown):
         reason += f". kexp cannot tell the shapes of its {unknown}, which get the nearest entries"
     for op in ("shrink", "expand"):
-        by_rank: dict[int, list[Linear]] = {}
-        variant = {"add_inputs": False} if op == "expand" and _has_second_stream(served) else {}
+        jobs: dict[tuple[int, bool], list[Linear]] = {}
         for linear in (one for one in served.layers.linears if one.is_among(lora.targets)):
             rank, shape = _adapted(linear, op, lora.rank, served.tp if lora.fully_sharded else 1)
-            by_rank.setdefault(rank, []).append(replace(linear, shape=shape))
-        for rank, linears in by_rank.items():
+            overwrites = op == "expand" and _is_on_second_stream(shape, served)
+            jobs.setdefault((rank, overwrites), []).append(replace(linear, shape=shape))
+        for (rank, overwrites), linears in jobs.items():
+            variant = {"add_inputs": False} if overwrites else {}
+            which = " on a second stream" if overwrites else f" to rank {rank}"
             keys = [(len(one.shape.slices), *file.shape_keys(op, *one.shape, rank)) for one in linears]
             launches, name = count_launches(linears, keys), file.filename(op, served.device, **variant)
             kernel = {"name": f"vllm_lora_{op}", "rank": rank, "max_loras": lora.adapters, **variant}
             yield TableRequirement(
                 "lora",
-                f"LoRA {op}" if len(by_rank) == 1 else f"LoRA {op} to rank {rank}",
+                f"LoRA {op}" if len(jobs) == 1 else f"LoRA {op}{which}",
                 Usage(Used.YES, "Triton", reason),
                 {name: vllm.user_file(name)},
                 {"kernel": kernel, "cases": {"layer": list(launches)}},
@@ -94,10 +97,11 @@ def requirements(served: ServedModel) -> Iterator[TableRequirement]:
             )
 
 
-def _has_second_stream(served: ServedModel) -> bool:
-    is_asked = served.command.variable(DUAL_STREAM) not in (None, "", "0")
-    is_possible = served.lora and not served.lora.fully_sharded
-    return bool(is_asked and is_possible) and shows(find_package(INTERFACE, served.source), HAS_DUAL_STREAM)
+def _is_on_second_stream(shape: Projection, served: ServedModel) -> bool:
+    if served.command.variable(DUAL_STREAM) in (None, "", "0") or not served.lora or served.lora.fully_sharded:
+        return False
+    package = find_package(INTERFACE, served.source)
+    return shows(package, HAS_DUAL_STREAM) and (len(shape.slices) == 1 or shows(package, MERGED_LAYERS_USE_IT))
 
 
 def _adapted(linear: Linear, op: str, rank: int, shards: int) -> tuple[int, Projection]:
