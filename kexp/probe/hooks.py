@@ -3,9 +3,11 @@
 The probe imports neither torch nor Triton before the program does, and none of its errors reaches the program.
 """
 
+import atexit
 import json
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -20,7 +22,7 @@ from kexp.backends.triton.hook import is_in_cuda_graph, time_on_host
 from kexp.backends.triton.kernels import layers_of, name_of
 from kexp.backends.triton.watching import noticed
 from kexp.core.imports import after_import
-from kexp.probe.record import RECORDS, VARIABLE, Beat, ProbeRecord, ProbeSettings
+from kexp.probe.record import GRACE_S, RECORDS, RUNNING, VARIABLE, Beat, ProbeRecord, ProbeSettings
 from kexp.probe.results import ProgramResults, leaves_of
 from kexp.probe.tracing import StepTracer
 
@@ -36,6 +38,7 @@ class ProcessProbe:
     def __init__(self, settings: ProbeSettings) -> None:
         self._settings, self._is_counting = settings, settings.beat is None
         self._tracer: Any = None
+        self._first_pid = os.getpid()
         self._begin()
 
     def _begin(self) -> None:
@@ -64,7 +67,8 @@ class ProcessProbe:
             self._after_import("torch._inductor.output_code", self._hook_compiled_graphs)
         os.register_at_fork(after_in_child=self._begin)
         # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
-        threading._register_atexit(self._finish)  # type: ignore[attr-defined]
+        threading._register_atexit(self._after_main)  # type: ignore[attr-defined]
+        atexit.register(self._leave)  # it is the first to be registered, and so the last to run
 
     def _after_import(self, module: str, action: Callable[[Any], Any]) -> None:
         after_import(module, self._guard()(action))
@@ -171,6 +175,9 @@ class ProcessProbe:
         """Counts a beat of its first source. A model may have two optimizers, and a step several graphs."""
         counts, is_last = self._record.counts, False
         with self._guard():
+            if not self._firsts:
+                with suppress(OSError):  # a rank that cannot reach the folder must still stop with the others
+                    self._own(RUNNING).touch()
             identity, first_at = self._firsts.setdefault(beat, (id(source), time.monotonic()))
             if is_in_cuda_graph():
                 if beat is not Beat.LAUNCH:  # from now on only the graph's replays tell the steps
@@ -229,7 +236,30 @@ class ProcessProbe:
             record.results = self._results.values()
         self._is_finished = not (self._tracer and self._tracer.is_lent)  # that trace may yet end, before the process
         with suppress(OSError):
-            record.write(Path(self._settings.folder, RECORDS.replace("*", f"{os.uname().nodename}-{os.getpid()}")))
+            record.write(self._own(RECORDS))
+
+    def _after_main(self) -> None:
+        self._finish()
+        if os.getpid() != self._first_pid:
+            self._leave()
+
+    def _leave(self) -> None:
+        """A process that was stopped waits here for kexp to end the whole command.
+
+        If it exited, a wrapper script or a parent would go on to evaluate or upload a run that was cut short.
+        """
+        if self._record.was_stopped:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the program's own handler may save a checkpoint
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+        with suppress(OSError):
+            self._own(RUNNING).unlink()
+        if self._record.was_stopped:
+            time.sleep(2 * GRACE_S)
+
+    def _own(self, pattern: str) -> Path:
+        return Path(self._settings.folder, pattern.replace("*", f"{os.uname().nodename}-{os.getpid()}"))
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from kexp.core.files import write_text
 
 VARIABLE = "KEXP_PROBE"
-RECORDS = "*.record"
+RECORDS, RUNNING = "*.record", "*.running"
+GRACE_S = 30  # from the first process that is stopped, for the others to follow
 
 
 class Beat(StrEnum):

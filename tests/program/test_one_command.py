@@ -14,7 +14,7 @@ from helpers import COMMAND, DATA, QUIET, environment, table, wait_for_no_proces
 import kexp
 from kexp.config.request import Overrides
 from kexp.core.errors import KexpError
-from kexp.probe.record import ProbeRecord, TracedStep
+from kexp.probe.record import ProbeRecord, ProbeSettings, TracedStep
 from kexp.results.batch import BatchKind, BatchResult, JobOutcome
 from kexp.tuning.program import pipeline, starts
 from kexp.tuning.program.request import ProgramRequest
@@ -29,7 +29,7 @@ def test_two_ranks_that_would_train_for_ever(cli, monkeypatch):
 
     assert said.startswith("## Where the time goes") and "in each of 2 processes" in said
     assert said.index("## The kernels") < said.index("## The race") < said.index("Start-up saved")
-    assert said.endswith(f"kexp pin pinned -- {sys.executable} train.py 1000000000\n")
+    assert said.endswith(f"TRITON_INTERPRET=1 kexp pin pinned -- {sys.executable} train.py 1000000000\n")
     assert "No gain is claimed, since the interpreter" in said
     assert not Path("checkpoint").exists()
 
@@ -110,6 +110,29 @@ def test_ctrl_c_leaves_no_process_of_the_program():
         command.send_signal(signal.SIGINT)
         assert "Run the same command to resume" in command.communicate()[1] and command.returncode == 130
     assert wait_for_no_process_in(Path.cwd()) == []
+
+
+@pytest.mark.parametrize(
+    "inner", ["train()", "rank = multiprocessing.Process(target=train); rank.start(); rank.join()"]
+)
+def test_nothing_goes_on_with_a_run_that_was_cut_short(inner):
+    Path("train.py").write_text(
+        "import multiprocessing, signal, torch\n"
+        "def train():\n"
+        "    signal.signal(signal.SIGTERM, lambda *_: open('checkpoint', 'w'))\n"
+        "    try:\n"
+        "        while True:\n"
+        "            torch.ones(1, requires_grad=True).sum().backward()\n"
+        "    finally:\n"
+        "        print('cleaned')\n"
+        f"{inner}\n"
+        "open('evaluated', 'w')\n"
+    )
+    script = f"{sys.executable} train.py; touch uploaded"
+    request = ProgramRequest(("sh", "-c", script), Overrides(), Path("tuned"), None, "", print)
+    done = starts.start(request, "capture", ProbeSettings({"backward pass": 3}, 0), {})
+    assert (done.count("backward pass"), done.output) == (3, "cleaned\n")
+    assert {path.name for path in Path().iterdir()} == {"train.py", "outputs"}
 
 
 def test_a_script_that_ends_by_itself_names_its_kernels_as_its_capture_does(monkeypatch):

@@ -69,6 +69,7 @@ def slow_steps(model):
 
 def run(name, settings):
     os.mkdir(name)
+    sys.modules["kexp.probe.hooks"].GRACE_S = 0  # no kexp is there to end a process that was stopped
     ProcessProbe(ProbeSettings(seed=0, folder=name, **settings)).install()
     globals()[name](torch.nn.Linear(3, 2))
 

@@ -116,6 +116,11 @@ def test_advice(sides, advice):
     assert ("To run it pinned" in said(raced), "not recommended" not in said(raced)) == (is_recommended,) * 2
 
 
+def test_results_that_are_all_nan_are_said_to_prove_nothing():
+    text = " ".join(said(race(*[{"gradient": (math.nan, math.inf)}] * 3)).split())
+    assert "each gradient of the first step is NaN or infinite" in text and "each loss" not in text
+
+
 def test_starts_that_differ_widen_the_interval_and_call_for_more():
     unsure = race({"triton_us": 350}, {"triton_us": 390}, {"triton_us": 410})
     assert unsure.gain(BUSY).low < 1 < unsure.gain(BUSY).ratio

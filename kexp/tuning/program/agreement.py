@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from statistics import median
 from typing import NamedTuple
 
@@ -39,6 +39,12 @@ def distances(first: Start, second: Start, pinned: Sequence[Start]) -> list[Dist
         for kind in (LOSS, GRADIENT)
         if _results(first, kind)
     ]
+
+
+def without_numbers(start: Start) -> list[str]:
+    """Returns the kinds of result of which the start has no finite value, as a loss scaler's first gradients may be."""
+    values = {kind: list(chain(*_results(start, kind).values())) for kind in (LOSS, GRADIENT)}
+    return [kind for kind, own in values.items() if own and not any(map(math.isfinite, own))]
 
 
 def _distance(first: Start, other: Start, kind: str) -> float:

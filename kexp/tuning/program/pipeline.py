@@ -132,7 +132,8 @@ class ProgramTuning:
         if not first.records:
             raise KexpError(
                 "the program ran no training step and launched no Triton kernel, in any Python 3.11 or later that had "
-                f"kexp's PYTHONPATH. Its output is in {folder / starts.LOG}"
+                "kexp's PYTHONPATH. A script that sets that variable must keep its old value. "
+                f"The program's output is in {folder / starts.LOG}"
             )
         write_text(marker, line)
         return first

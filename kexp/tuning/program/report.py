@@ -12,13 +12,14 @@ from kexp.probe.results import GRADIENT, LOSS
 from kexp.report.job import capture_doubts
 from kexp.report.model import Block, Command, Grid, Heading, Note, factor
 from kexp.results.run import Run
-from kexp.tuning.program.agreement import TOLERANCE
+from kexp.tuning.program.agreement import TOLERANCE, without_numbers
 from kexp.tuning.program.breakdown import Work
 from kexp.tuning.program.kernels import NEGLIGIBLE, CapturedKernel
 from kexp.tuning.program.race import BUSY, TRITON, WALL, Advice, ProgramRace
 from kexp.tuning.program.request import ProgramRequest
 
 RESULTS = {LOSS: "The losses", GRADIENT: "The first step's gradients, at worst"}
+UNITS = {LOSS: "loss", GRADIENT: "gradient of the first step"}
 STEP_MEASURES = {"A step": WALL, "Its kernels": BUSY, "Its Triton kernels": TRITON}
 RUN_MEASURES = {"The run's kernels": BUSY, "Its Triton kernels": TRITON}
 LONGEST_LINE = 200
@@ -140,6 +141,8 @@ def _results(race: ProgramRace) -> Iterator[Block]:
     distances, printed = race.distances, race.printed
     rows = [[RESULTS[kind], f"{pinned:.2g}", f"{unpinned:.2g}"] for kind, pinned, unpinned in distances]
     yield Grid(["relative difference in the results", "pinned against unpinned", "between two unpinned"], rows)
+    for kind in without_numbers(race.unpinned[0]):
+        yield Note.alert(f"Unpinned, each {UNITS[kind]} is NaN or infinite,", " so that comparison proves nothing.")
     if any(distance.unpinned > TOLERANCE for distance in distances):
         yield Note.alert(
             "Two unpinned starts differ too much to judge the pin's results closely.",
@@ -190,7 +193,8 @@ def verdict(race: ProgramRace, request: ProgramRequest, pins: Path) -> Iterator[
         case Advice.FASTER:
             yield Note.alert(f"The program is faster: {wall}.")
     if advice not in (Advice.CHANGES_RESULTS, Advice.PRINTS_OTHERWISE, Advice.SLOWER):
-        variables = [f"{name}={secrets.shell_word(value)}" for name, value in request.line.variables.items()]
+        needed = {**({"TRITON_INTERPRET": "1"} if race.is_interpreted else {}), **request.line.variables}
+        variables = [f"{name}={secrets.shell_word(value)}" for name, value in needed.items()]
         words = [
             *variables,
             "kexp pin",

@@ -15,7 +15,7 @@ from kexp.capture.wrapper import wrapper_environment
 from kexp.core import events, secrets
 from kexp.core.errors import KexpError
 from kexp.core.processes import HelperProcess
-from kexp.probe.record import RECORDS, Beat, ProbeRecord, ProbeSettings, TracedStep
+from kexp.probe.record import GRACE_S, RECORDS, RUNNING, Beat, ProbeRecord, ProbeSettings, TracedStep
 from kexp.tuning.program.request import ProgramRequest
 
 STARTS, LOG = "starts", "output.log"
@@ -23,7 +23,7 @@ WARMUP = 3  # torch.compile's CUDA graphs are first replayed in the third step
 MICRO_BATCHES = 8  # until the first optimizer step, so many backward passes may all be part of it
 MOST_LAUNCHES = 20_000
 STALL = 3  # a step that takes this many times the median has compiled, evaluated or saved something
-POLL_S, GRACE_S = 0.1, 30
+POLL_S = 0.1
 
 
 class ProgramError(KexpError):
@@ -116,18 +116,21 @@ def start(request: ProgramRequest, name: str, probe: ProbeSettings, wrapper: Map
     # Once one rank has been stopped, the others may fail for the lack of it.
     if status != 0 and not done.most("was_stopped"):
         cause = f" ({cause})" if (cause := root_cause(done.output) or last_lines(done.output)) else ""
-        raise ProgramError(f"the program {_ending(request, status, cause)}. Its output is in {folder / LOG}")
+        again = "" if "capture" in wrapper else " kexp has started it before, so it may have met its own files."
+        raise ProgramError(f"the program {_ending(request, status, cause)}.{again} Its output is in {folder / LOG}")
     return done
 
 
 def _wait(keeper: HelperProcess, folder: Path, deadline: float) -> int | None:
-    """Returns the program's exit status, or None if it has not ended in time."""
-    unread = True
+    """Returns the program's exit status, or None if it has not ended in time, or was stopped at its last step."""
+    is_stopped = False
     while time.monotonic() < deadline:
         if keeper.connection.poll(POLL_S):
             return int(keeper.connection.recv())
-        if unread and any(folder.glob(RECORDS)) and Start.read(folder).most("was_stopped"):
-            deadline, unread = time.monotonic() + GRACE_S, False  # it may catch the exit, or hang in a collective
+        if not is_stopped and Start.read(folder).most("was_stopped"):
+            deadline, is_stopped = time.monotonic() + GRACE_S, True  # it may catch the exit, or hang in a collective
+        if is_stopped and not any(folder.glob(RUNNING)):
+            break
     return None
 
 
