@@ -117,17 +117,22 @@ levers:
   attention:
     flags: [--attention-backend, "{value}"]
     values: [FLASHINFER, TRITON_ATTN]
-    when: 80 <= hardware.capability < 100 and not mla and release >= [0, 20]
+    when: 80 <= hardware.capability < 100 and not (mla or given.attention_config) and release >= [0, 20]
     why: &attention attention runs on the kernels of {value}
   blackwell_attention:
     flags: [--attention-backend, "{value}"]
     values: [FLASH_ATTN, TRITON_ATTN]
-    when: hardware.capability >= 100 and not mla and release >= [0, 20]
+    when: hardware.capability >= 100 and not (mla or given.attention_config) and release >= [0, 20]
     why: *attention
   latent_attention:
     flags: [--attention-backend, "{value}"]
-    values: [FLASHMLA, FLASH_ATTN_MLA, FLASHINFER_MLA]
-    when: hardware.capability >= 90 and mla and release >= [0, 20]
+    values: [FLASHMLA]
+    when: hardware.capability == 90 and mla and not given.attention_config and release >= [0, 20]
+    why: *attention
+  blackwell_latent_attention:
+    flags: [--attention-backend, "{value}"]
+    values: [CUTLASS_MLA]
+    when: 100 <= hardware.capability < 110 and mla and not given.attention_config and release >= [0, 20]
     why: *attention
   triton_experts:
     group: experts
@@ -154,11 +159,12 @@ levers:
     group: step_size
     flags: [--max-num-batched-tokens, "{value}"]
     values: [16384, 2048]
-    when: streams > 1 and not latency
+    when: streams > 1 and not (latency or given.no_enable_chunked_prefill)
     why: a step takes up to {value} tokens
   request_limit:
     flags: [--max-num-seqs, "{streams}"]
-    when: 0 < (given.max_num_seqs or 256) < streams
+    # vLLM's default is 1,024 on a GPU of 70 GB or more, other than an A100.
+    when: (given.max_num_seqs or (1024 if hardware.memory_gb >= 70 and hardware.capability != 80 else 256)) < streams
     why: all {streams} streams can run at once
   cache_memory:
     flags: [--gpu-memory-utilization, 0.95]

@@ -48,7 +48,10 @@ def prepare(argv: list[str], parser: argparse.ArgumentParser) -> Callable[[], "B
     if not server and not paths:
         parser.error("give a server's or a program's command after --, or a MODEL")
     if paths[1:]:
-        raise InputError(f"kexp tune takes one MODEL, and then words such as budget.seconds=60; got '{paths[1]}'")
+        raise InputError(
+            f"kexp tune takes one MODEL, and then words such as budget.seconds=60; got '{paths[1]}'. "
+            "A command goes after --."
+        )
     command = shlex.join(["kexp", "tune", *own, *(["--", *server] if server else [])])
     # --help need not wait for these imports.
     from kexp.engines.servers import read_command

@@ -21,7 +21,8 @@ from kexp.models.hub import read_adapter
 
 VLLM = Syntax(
     vllm.NAME,
-    r"(vllm|-m vllm\.entrypoints\.cli\.main) serve|-m vllm\.entrypoints\.(openai\.)?api_server",
+    r"(vllm|-m vllm\.entrypoints\.cli\.main) serve|-m vllm\.entrypoints\.(openai\.)?api_server"
+    r"|vllm-openai[:@]\S+",  # the official image, whose entry point is `vllm serve`
     aliases=(
         ("--tensor-parallel-size", "-tp"),
         ("--pipeline-parallel-size", "-pp"),

@@ -12,7 +12,7 @@ from kexp.bench.serving.samples import read_samples
 from kexp.config.groups import overlaid
 from kexp.core import events
 from kexp.core.constraints import Constraint
-from kexp.core.errors import InputError
+from kexp.core.errors import InputError, suggest
 from kexp.core.fields import Fields, as_number, unquote
 from kexp.core.point import Point, is_number
 from kexp.core.serving import LATENCIES
@@ -48,8 +48,11 @@ def find_moves(request: TuneRequest) -> list[Move]:
     if not request.is_own_command:
         return []
     own = request.race_values.get("engine", {})
-    engine = Fields(overlaid(request.groups.content("engine", request.engine), own), "engine")
-    levers, facts = engine.section("levers"), _facts(request)
+    shipped = request.groups.content("engine", request.engine)
+    engine = Fields(overlaid(shipped, own), "engine")
+    levers, facts, known = engine.section("levers"), _facts(request), shipped.get("levers") or {}
+    if strange := [name for name, lever in levers.values.items() if lever is None and name not in known]:
+        raise InputError(f"{levers.name(strange[0])}: there is no such lever to drop. {suggest(strange[0], known)}")
     moves = []
     for name in (name for name, lever in levers.values.items() if lever is not None):
         lever = levers.section(name, LEVER_KEYS)
@@ -113,6 +116,8 @@ def _can_lower(line: CommandLine, flag: str, value: Any) -> bool:
 def _given(line: CommandLine, name: str) -> Any:
     """Returns what the command says of a flag: its value, or true if it has none. A flag that it lacks is 0."""
     flag = f"--{name.replace('_', '-')}"
+    if line.value(flag) == "auto":  # the engine then decides, as it does without the flag
+        return 0
     return as_number(line.value(flag)) or line.switch(flag) or bool(line.mapping(flag))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from kexp.bench.serving.command import lacks_weights
-from kexp.config.blocks.serving import WORKLOAD_KEYS
+from kexp.config.blocks.serving import WORKLOAD_KEYS, parse_objective
 from kexp.config.groups import ConfigGroups, is_name, overlaid
 from kexp.config.job import refuse_unknown_keys
 from kexp.config.overrides import as_values
@@ -138,6 +138,7 @@ class TuneRequest:
             raise InputError(f"kexp tune sets {key} itself, for all its jobs. {advice}.")
         refuse_unknown_keys(Overrides(tuple(one for one in self.overrides.given if one not in self.launcher_keys)))
         Fields(self.race_values, "").section("workload", WORKLOAD_KEYS)
+        parse_objective(Fields(self.race_values, ""))
         for override in self.tuning_overrides.within("cases").given:  # any other axis is a table's
             if load := near_miss(override.key.removeprefix("cases."), LOADS):
                 raise InputError(f"unknown key '{override.key}'. Did you mean '{load}'?")

@@ -42,7 +42,13 @@ def tried(words, **config):
         ("-- vllm serve m -q awq --kv_cache_dtype=fp8_e5m2", "FLASHINFER", "fp8"),
         ("-- vllm serve m --enforce-eager --attention-backend TRITON_ATTN", "--no-enforce-eager", "TRITON_ATTN"),
         ("'objective.limits=[\"token_gap_p99_ms < 50\"]' -- vllm serve m", "batched-tokens 1024", "16384"),
-        ("cases.concurrency=[1,512] -- vllm serve m --gpu-memory-utilization 0.3", "--max-num-seqs 512", "0.95"),
+        ("cases.concurrency=[1,2048] -- vllm serve m --gpu-memory-utilization 0.3", "--max-num-seqs 2048", "0.95"),
+        ("cases.concurrency=512 -- vllm serve m", "--stream-interval", "--max-num-seqs"),
+        ("cases.concurrency=512 --hardware a100 -- vllm serve m", "--max-num-seqs 512", "fp8"),
+        ("-- vllm serve m --no-enable-chunked-prefill", "FLASHINFER", "batched-tokens"),
+        ("-- vllm serve m -ac.backend=FLASHINFER", "interactivity", "--attention-backend"),
+        ("-- vllm serve m --max-num-batched-tokens 16K --kv-cache-dtype auto", "--kv-cache-dtype fp8", "16384"),
+        ("-- docker run --gpus all vllm/vllm-openai:v0.26.0 --model m", "FLASHINFER", "--stream-interval"),
         ("-- vllm serve m -tp 2", "--tensor-parallel-size 1 --data-parallel-size 2", "expert"),
         ("-- vllm serve m -cc.mode=0", "FLASHINFER", "interactivity"),
         ("engine.levers.attention=null engine.levers.mine.flags=[--mine,3] -- vllm serve m", "--mine 3", "ATTN"),
@@ -86,6 +92,10 @@ def test_speculation_needs_real_weights_and_real_prompts():
         ("engine.levers.mine.env.A=null -- vllm serve m", "engine.levers.mine changes nothing"),
         ("engine.levers.mine.env.A=[0,1] -- vllm serve m", "engine.levers.mine.env.A must be text or a number"),
         ("engine.levers.mine.env.A-B=1 -- vllm serve m", "'A-B' is not the name of a variable"),
+        ("engine.levers.atention=null -- vllm serve m", "no such lever to drop. Did you mean 'attention'"),
+        ("objective.metric=banana -- vllm serve m", "objective.metric must be one of"),
+        ("objective.limits=[ttft_p99<1000] -- vllm serve m", "'ttft_p99' is no metric"),
+        ("cases.rate=max -- vllm serve m", "within a limit on latency, and there is none"),
         ("engine.levers.attention.wen=gpu -- vllm serve m", "Did you mean"),
         ("engine.levers.attention.when=stream -- vllm serve m", "names 'stream'"),
         ("engine.levers.kv_dtype.flags=[--a] -- vllm serve m", "has a knob named kv_dtype"),
@@ -257,7 +267,10 @@ def test_a_levers_secrets_are_not_stored(tune, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "made-up-token-1")
     lever = {"env": {"MOCK_PACE": 0.3, "DB_PASSWORD": "made-up-2"}, "flags": ["--hf-token", "made-up-3"]}
     Path("conf/engine").mkdir(parents=True)
-    write_yaml("conf/engine/vllm.yaml", **ConfigGroups().content("engine", "vllm") | {"levers": {"mine": lever}})
+    write_yaml(
+        "conf/engine/vllm.yaml",
+        **ConfigGroups().content("engine", "vllm") | {"levers": {"long_steps": None, "mine": lever}},
+    )
     words = ("engine.levers.mine.env.A_API_KEY=${oc.env:MY_TOKEN}", "engine.levers.mine.env.B_SECRET=made-up-4")
     said = tune([], "--config-dir", "conf", *words)
     assert any("made-up-3" in words for words in starts()) and "MOCK_PACE=0.3" in Path("tuned/serve.sh").read_text()

@@ -72,7 +72,14 @@ def parse_serving(root: Fields) -> Serving | None:
     can_stop = not (has_random_weights or engine.request.get("ignore_eos"))
     workload = _workload(root.section("workload", WORKLOAD_KEYS), can_stop, engine.has_chat and not has_stub_tokenizer)
     serving = Serving(
-        engine, source, workload, _objective(root), has_random_weights, has_stub_tokenizer, vocab_size, _check(root)
+        engine,
+        source,
+        workload,
+        parse_objective(root),
+        has_random_weights,
+        has_stub_tokenizer,
+        vocab_size,
+        _check(root),
     )
     is_timed = make_requests(serving.workload, engine.takes_tokens, 0)[0].arrival_s is not None
     if root.section("cases").get("speed") is not None and (not is_timed or root.section("cases").get("rate")):
@@ -296,7 +303,7 @@ def _check(root: Fields) -> CheckSettings:
     )
 
 
-def _objective(root: Fields) -> Objective:
+def parse_objective(root: Fields) -> Objective:
     fields = root.section("objective", ("metric", "limits"))
     limits = tuple(Constraint(str(text)) for text in fields.sequence("limits"))
     _refuse_itl(fields.text("metric") or "", "objective.metric")
