@@ -111,7 +111,7 @@ def stated_times(monkeypatch, due_times):
 def device():
     """Kernel tests run on the GPU where there is one, and otherwise in the interpreter, as a worker sets it up."""
     for backend in jit_backends().values():
-        backend.speed_up_interpreter()
+        backend.prepare_interpreter()
     return "cuda" if HAS_GPU else "cpu"
 
 

@@ -47,8 +47,8 @@ class Backend(Protocol):
 class JitBackend(Backend, Protocol):
     """A compiler that a launch starts. kexp finds its builds by itself, so its kernels need no `build`."""
 
-    def speed_up_interpreter(self) -> None:
-        """Turns off any work of its interpreter's that changes no result."""
+    def prepare_interpreter(self) -> None:
+        """Turns off any work of its interpreter's that changes no result, or that needs a GPU."""
 
     def warm_up(self) -> None:
         """Does once, before workers and compilers are forked, what each would do at its first compile."""

@@ -6,6 +6,7 @@ from tempfile import NamedTemporaryFile
 from kexp.capture.wrapper import end_like, run_program
 from kexp.cli.main import command_parser, split_program
 from kexp.core import events
+from kexp.core.errors import KexpError
 from kexp.pinning.folder import Misses, PinnedFolder
 
 
@@ -22,7 +23,13 @@ def main(argv: list[str]) -> int:
         misses = Misses(Path(file.name))
         status = run_program(program, pin=folder.absolute(), strict=options.strict, misses=file.name)
         if not misses.has_pinned and not status:
-            events.warning(f"no kernel that has a table in {folder} was launched, in any Python that kexp could reach")
+            nothing = (
+                f"no kernel that has a table in {folder} was launched, in any Python that kexp could reach. "
+                "A script that sets PYTHONPATH must keep its old value."
+            )
+            if options.strict:
+                raise KexpError(nothing)
+            events.warning(nothing)
         if options.list_missed:
             events.status("\n".join(misses.lines()))
     return end_like(status)

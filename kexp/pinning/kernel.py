@@ -41,7 +41,7 @@ class Pin:
     def __init__(
         self, hook: LaunchHook, table: Table, case: CaseReader | None = None, on_miss: OnMiss = lambda *_: None
     ) -> None:
-        self._hook, self._table, self._read_case, self._on_miss = hook, table, case, on_miss
+        self._hook, self._table, self._read_case, self._on_miss = hook, table.for_a_pin(), case, on_miss
         self._grounds, self._axes = Grounds(hook, table), [axis for axis in table.axes if axis != DTYPES]
         knobs = (knob for entry in table.entries for knob in entry.config)
         self._deciding = {"warmup", *self._axes, *knobs, *hook.constants, *getattr(hook.autotuner, "keys", ())}

@@ -201,6 +201,12 @@ def _doubts(run: Run) -> Iterator[Note]:
         yield Note.alert(
             "The incumbent itself fails the check", f" on {refused} of {len(rows)} cases. {advice}".rstrip()
         )
+    if axes := " and ".join(run.exact_axes):
+        yield Note.alert(
+            f"A config is right at one {axes}, and wrong at another.",
+            " So a pin serves only those that were tuned, and a lookup of another may get a wrong config."
+            " State the rule in space.constraints.",
+        )
     yield from capture_doubts(run)
     if run.manifest.timer is Timer.SERVING:
         yield from serving.findings(run)

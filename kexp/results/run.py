@@ -210,6 +210,26 @@ class Run:
         chosen = {row: row.incumbent for row in self.held} | {won.row: won.winner.config for won in self.results}
         return {row: config for row in self.manifest.rows if (config := chosen.get(row)) is not None}
 
+    @cached_property
+    def exact_axes(self) -> list[str]:
+        """The axes along which a config turns from right to wrong, with no constraint that says so.
+
+        A block that must cover a row does that, and the nearest key's entry may then be wrong too.
+        """
+        manifest, found = self.manifest, set[str]()
+        if self.is_capture or manifest.timer in (Timer.SERVING, Timer.REPLAY):
+            return []
+        constraints, cases = list(map(Constraint, manifest.constraints)), [row.case for row in manifest.rows]
+        for case in cases:
+            for config in (one.config for one in self.standings[case].searched.values() if one.status is Status.WRONG):
+                values = {**manifest.context, **case, **config}
+                if all(rule.names <= values.keys() and rule.holds(values) for rule in constraints):
+                    right = (other for other in cases if config in self.standings[other].searched)
+                    right = (other for other in right if not self.standings[other].has_failed(config))
+                    steps = ({axis for axis in case if case[axis] != other[axis]} for other in right)
+                    found |= min(steps, key=len, default=set())
+        return [axis for axis, rule in manifest.axes.items() if axis in found and rule == Rule.NEAREST]
+
     @property
     def unsolved(self) -> list[Row]:
         return [row for row in self.manifest.rows if row not in self.entries]
@@ -264,6 +284,7 @@ class Run:
         manifest = self.manifest
         state: dict[str, Any] = {"timer": manifest.timer, "created": manifest.created, "finished": manifest.finished}
         state |= {"disturbances": manifest.disturbances} if manifest.disturbances else {}
+        state |= {"exact_axes": self.exact_axes} if self.exact_axes else {}
         figures: dict[Row, dict[str, Any]] = {}
         for result in self.results:
             launch = {"launch": result.row.launch} if result.row.launch else {}

@@ -90,7 +90,7 @@ def _execute(job: Job, folder: Path, started: float, budget_s: float) -> Run:
             track(folder)
     if stopped:
         raise stopped
-    if not job.in_suite:
+    if run.entries and not job.in_suite:
         events.result(f"The table is {folder / layout.TABLE}")
     return run
 

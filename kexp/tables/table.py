@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from enum import StrEnum
 from functools import cached_property, lru_cache
 from itertools import count
@@ -129,6 +130,18 @@ class Table:
             "default", f"{self.name} has no entry that suits {format_pairs(asked)}, which leaves only the default"
         )
         return Match(asked, self.default, "default")
+
+    def for_a_pin(self) -> "Table":
+        """Returns the table without its guesses, if tuning has shown that a config's results depend on the size.
+
+        A pin can do without them, since a launch that it misses still has its launcher's values.
+        """
+        if not (exact := self.provenance.get("exact_axes")):
+            return self
+        table = copy(self)
+        table.axes = {axis: Rule.EXACT if axis in exact else rule for axis, rule in self.axes.items()}
+        table.default = None
+        return table
 
     def key_for(self, axis: str, value: Any, among: Sequence[Entry]) -> list[Any]:
         """Returns the key among these entries that the axis's rule picks for the value, as a list of one or none."""

@@ -57,6 +57,11 @@ def test_the_users_own_sitecustomize_runs_and_nothing_to_do_is_said(wrapped):
     assert "No Triton kernel was launched" in errors or "no kernel that has a table" in errors
 
 
+def test_a_strict_pin_that_reaches_no_kernel_fails(cli):
+    write_json("tuned/table.json", **native.encode(Table("any", {}, [], provenance={"pins": "some:kernel"})))
+    assert "no kernel that has a table" in cli("pin", "tuned", "--strict", "--", "true", expect=1).stderr
+
+
 def test_a_signal_to_the_whole_group_arrives_once(wrapped):
     code = (
         "import signal; wanted = [signal.SIGTERM, signal.SIGUSR1]; signal.pthread_sigmask(signal.SIG_BLOCK, wanted)\n"

@@ -46,6 +46,31 @@ def test_an_autotuners_configs_are_the_space_and_its_key_is_the_case(cli, experi
     assert list(map(int, package.total_and_block(torch.ones(200, device=device)))) == [200, last["config"]["BLOCK"]]
 
 
+def test_an_autotuned_kernel_runs_in_the_interpreter_with_no_target(cli):
+    write_yaml("sum.yaml", kernel={"source": str(DATA / "tuned_already.py")}, cases={"n": 16, "dtype": "float32"})
+    cli("run", "sum.yaml", *ON_CPU)
+    assert {trial["status"] for trial in trials("outputs/sum")} == {"ok"}
+
+
+def test_a_block_that_was_too_small_for_one_case_is_pinned_at_no_other_width(cli, device):
+    space = {"knobs": {"BLOCK": [16, 64]}, "default": {"BLOCK": 64}}
+    write_yaml(
+        "own.yaml",
+        kernel={"source": str(TUTORIAL / "softmax.py")},
+        cases={"rows": [2, 4], "cols": [16, 64]},
+        space=space,
+    )
+    assert "right at one cols, and wrong at another" in cli("run", "own.yaml", *ON_CPU).stdout
+    module = load(TUTORIAL / "softmax.py")
+    kexp.pin(module.softmax_kernel, kexp.load_table("outputs/own", device="Triton interpreter"))
+    with pytest.warns(kexp.TableWarning, match="using what its launcher passes"):
+        for cols in (16, 30, 200):
+            (x,) = module.inputs(device, 3, cols)
+            torch.testing.assert_close(module.run(x, BLOCK=256), module.reference(x).half())
+    cli("run", "own.yaml", *ON_CPU, "space.constraints=['BLOCK >= cols']", "out=outputs/own")
+    assert "exact_axes" not in table("outputs/own")["provenance"]
+
+
 def test_tritons_own_autotuner_can_choose(cli, experiment):
     cli("run", experiment, *ON_CPU, "strategy=autotune", "out=run")
     choices = [json.loads(path.read_text()) for path in Path("run/autotune").iterdir()]

@@ -21,6 +21,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources
 from triton.runtime.jit import JITFunction
 
 from kexp.backends.protocol import Build, Diagnosis, KernelUsage
+from kexp.backends.triton.hook import time_on_host
 from kexp.core.experiment import Hardware
 from kexp.core.trial import Status
 
@@ -31,10 +32,11 @@ log = logging.getLogger(__name__)
 
 
 class TritonBackend:
-    def speed_up_interpreter(self) -> None:
+    def prepare_interpreter(self) -> None:
         # It checks each integer operation for overflow, and outside its debug mode discards the answer.
         builder = import_module("triton.runtime.interpreter").interpreter_builder
         builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+        triton.runtime.Autotuner.do_bench = staticmethod(time_on_host)
 
     def warm_up(self) -> None:
         import_module("triton.runtime.cache").triton_key()

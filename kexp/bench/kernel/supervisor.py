@@ -65,7 +65,7 @@ def _import_everything() -> None:
     with ThreadPoolExecutor() as chores:  # it keeps their errors, which the worker will meet too, and report
         for compiler in compilers:
             if os.environ["TRITON_INTERPRET"] == "1":
-                compiler.speed_up_interpreter()
+                compiler.prepare_interpreter()
             else:
                 chores.submit(compiler.warm_up)
         import kexp.bench.kernel.scheduler  # noqa: F401
