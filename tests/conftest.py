@@ -108,11 +108,16 @@ def stated_times(monkeypatch, due_times):
 
 
 @pytest.fixture
-def device():
+def device(monkeypatch):
     """Kernel tests run on the GPU where there is one, and otherwise in the interpreter, as a worker sets it up."""
+    if HAS_GPU:
+        return "cuda"
+    from triton.runtime import Autotuner
+
+    monkeypatch.setattr(Autotuner, "do_bench", Autotuner.do_bench)  # later tests give their autotuners their own
     for backend in jit_backends().values():
         backend.prepare_interpreter()
-    return "cuda" if HAS_GPU else "cpu"
+    return "cpu"
 
 
 @pytest.fixture
