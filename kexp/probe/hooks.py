@@ -22,12 +22,14 @@ from kexp.backends.triton.hook import is_in_cuda_graph, time_on_host
 from kexp.backends.triton.kernels import layers_of, name_of
 from kexp.backends.triton.watching import noticed
 from kexp.core.imports import after_import
-from kexp.probe.record import GRACE_S, RECORDS, RUNNING, VARIABLE, Beat, ProbeRecord, ProbeSettings
+from kexp.probe.record import GRACE_S, RECORDS, RUNNING, VARIABLE, Beat, ProbeRecord, ProbeSettings, process_file
 from kexp.probe.results import ProgramResults, leaves_of
 from kexp.probe.tracing import StepTracer
 
 # Slow steps end the first start early: once it has had this many, and they have taken this long.
 FEWEST_STEPS, LONGEST_S = 6, 30
+# kexp waits for a process that has come this share of the way. A parent that only tries a kernel will never arrive.
+UNDER_WAY = 0.1
 
 
 def start_probe() -> None:
@@ -48,7 +50,7 @@ class ProcessProbe:
         self._named = 0
         self._in_graphs: set[Beat] = set()
         self._autotuned_steps: set[int] = set()
-        self._is_autotuning = self._is_in_backward = self._is_finished = False
+        self._is_autotuning = self._is_in_backward = self._is_under_way = self._is_finished = False
         # A forked child must not stop its parent's profiler, nor free it.
         self._inherited, self._tracer = self._tracer, self._tracer and StepTracer(sys.modules["torch"])
 
@@ -175,9 +177,6 @@ class ProcessProbe:
         """Counts a beat of its first source. A model may have two optimizers, and a step several graphs."""
         counts, is_last = self._record.counts, False
         with self._guard():
-            if not self._firsts:
-                with suppress(OSError):  # a rank that cannot reach the folder must still stop with the others
-                    self._own(RUNNING).touch()
             identity, first_at = self._firsts.setdefault(beat, (id(source), time.monotonic()))
             if is_in_cuda_graph():
                 if beat is not Beat.LAUNCH:  # from now on only the graph's replays tell the steps
@@ -185,7 +184,12 @@ class ProcessProbe:
                     counts.pop(beat, None)
             elif identity == id(source) and beat not in self._in_graphs and not self._is_autotuning:
                 counts[beat] = count = counts.get(beat, 0) + 1
-                is_last = count >= self._limit(beat, count, time.monotonic() - first_at)
+                limit = self._limit(beat, count, time.monotonic() - first_at)
+                is_last = count >= limit
+                if not self._is_under_way and count > UNDER_WAY * limit:
+                    self._is_under_way = True
+                    with suppress(OSError):  # a rank that cannot reach the folder must still stop with the others
+                        process_file(self._settings.folder, RUNNING, os.getpid()).touch()
                 if beat == self._settings.beat:
                     self._trace(beat, count)
         if is_last:
@@ -236,7 +240,7 @@ class ProcessProbe:
             record.results = self._results.values()
         self._is_finished = not (self._tracer and self._tracer.is_lent)  # that trace may yet end, before the process
         with suppress(OSError):
-            record.write(self._own(RECORDS))
+            record.write(process_file(self._settings.folder, RECORDS, os.getpid()))
 
     def _after_main(self) -> None:
         self._finish()
@@ -254,12 +258,9 @@ class ProcessProbe:
                 with suppress(OSError, ValueError):
                     stream.flush()
         with suppress(OSError):
-            self._own(RUNNING).unlink()
+            process_file(self._settings.folder, RUNNING, os.getpid()).unlink()
         if self._record.was_stopped:
             time.sleep(2 * GRACE_S)
-
-    def _own(self, pattern: str) -> Path:
-        return Path(self._settings.folder, pattern.replace("*", f"{os.uname().nodename}-{os.getpid()}"))
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

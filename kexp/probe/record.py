@@ -1,6 +1,7 @@
 """What one start of a program is told to do, and what each of its processes writes down."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -12,6 +13,10 @@ from kexp.core.files import write_text
 VARIABLE = "KEXP_PROBE"
 RECORDS, RUNNING = "*.record", "*.running"
 GRACE_S = 30  # from the first process that is stopped, for the others to follow
+
+
+def process_file(folder: str | Path, pattern: str, pid: int) -> Path:
+    return Path(folder, pattern.replace("*", f"{os.uname().nodename}-{pid}"))
 
 
 class Beat(StrEnum):

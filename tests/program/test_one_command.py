@@ -14,7 +14,7 @@ from helpers import COMMAND, DATA, QUIET, environment, table, wait_for_no_proces
 import kexp
 from kexp.config.request import Overrides
 from kexp.core.errors import KexpError
-from kexp.probe.record import ProbeRecord, ProbeSettings, TracedStep
+from kexp.probe.record import RUNNING, ProbeRecord, ProbeSettings, TracedStep
 from kexp.results.batch import BatchKind, BatchResult, JobOutcome
 from kexp.tuning.program import pipeline, starts
 from kexp.tuning.program.request import ProgramRequest
@@ -113,25 +113,34 @@ def test_ctrl_c_leaves_no_process_of_the_program():
 
 
 @pytest.mark.parametrize(
-    "inner", ["train()", "rank = multiprocessing.Process(target=train); rank.start(); rank.join()"]
+    ("inner", "wrapper"),
+    [
+        ("train()", "{} | grep -v noise"),
+        ("train()", '{} & trap "kill $!" TERM; wait'),
+        ("step(); rank = multiprocessing.Process(target=train); rank.start(); rank.join()", "{}"),
+    ],
+    ids=["a filter that buffers", "a script that forwards signals", "a parent that tries a step"],
 )
-def test_nothing_goes_on_with_a_run_that_was_cut_short(inner):
+def test_nothing_goes_on_with_a_run_that_was_cut_short(inner, wrapper):
     Path("train.py").write_text(
         "import multiprocessing, signal, torch\n"
+        "signal.signal(signal.SIGTERM, lambda *_: open('checkpoint', 'w'))\n"
+        "def step():\n"
+        "    torch.ones(1, requires_grad=True).sum().backward()\n"
         "def train():\n"
-        "    signal.signal(signal.SIGTERM, lambda *_: open('checkpoint', 'w'))\n"
         "    try:\n"
         "        while True:\n"
-        "            torch.ones(1, requires_grad=True).sum().backward()\n"
+        "            step()\n"
         "    finally:\n"
         "        print('cleaned')\n"
         f"{inner}\n"
         "open('evaluated', 'w')\n"
     )
-    script = f"{sys.executable} train.py; touch uploaded"
+    script = wrapper.format(f"{sys.executable} train.py") + "; touch uploaded"
     request = ProgramRequest(("sh", "-c", script), Overrides(), Path("tuned"), None, "", print)
-    done = starts.start(request, "capture", ProbeSettings({"backward pass": 3}, 0), {})
-    assert (done.count("backward pass"), done.output) == (3, "cleaned\n")
+    done = starts.start(request, "capture", ProbeSettings({"backward pass": 20}, 0), {})
+    assert (done.count("backward pass"), done.output) == (20, "cleaned\n")
+    assert not list(done.folder.glob(RUNNING))  # kexp would have waited for that process in vain
     assert {path.name for path in Path().iterdir()} == {"train.py", "outputs"}
 
 

@@ -4,18 +4,22 @@ import shutil
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+import psutil
+
+from kexp.bench.serving.keeper import LAST_LINES_S
 from kexp.bench.serving.server import last_lines, root_cause
 from kexp.capture.wrapper import wrapper_environment
 from kexp.core import events, secrets
 from kexp.core.errors import KexpError
 from kexp.core.processes import HelperProcess
-from kexp.probe.record import GRACE_S, RECORDS, RUNNING, Beat, ProbeRecord, ProbeSettings, TracedStep
+from kexp.probe.record import GRACE_S, RECORDS, RUNNING, Beat, ProbeRecord, ProbeSettings, TracedStep, process_file
 from kexp.tuning.program.request import ProgramRequest
 
 STARTS, LOG = "starts", "output.log"
@@ -131,7 +135,21 @@ def _wait(keeper: HelperProcess, folder: Path, deadline: float) -> int | None:
             deadline, is_stopped = time.monotonic() + GRACE_S, True  # it may catch the exit, or hang in a collective
         if is_stopped and not any(folder.glob(RUNNING)):
             break
+    if is_stopped:
+        _cut_off(keeper, folder)
     return None
+
+
+def _cut_off(keeper: HelperProcess, folder: Path) -> None:
+    """Kills the processes that were stopped, and before them all that wait for another, which may catch a SIGTERM.
+
+    A filter on the program's output is left, and has a moment to write what it holds.
+    """
+    for process in psutil.Process(keeper.pid).children(recursive=True):  # parents come first
+        with suppress(psutil.Error):
+            if process.children() or process_file(folder, RECORDS, process.pid).exists():
+                process.kill()
+    keeper.connection.poll(LAST_LINES_S)
 
 
 def _ending(request: ProgramRequest, status: int | None, cause: str) -> str:
