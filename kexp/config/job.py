@@ -107,7 +107,9 @@ def _count(root: Fields, key: str) -> int:
 def _for_retiming(experiment: Experiment, table: Table, keeps_cases: bool) -> Experiment:
     is_keyed_alike = set(table.axes) == set(experiment.cases[0]) and table.entries and not keeps_cases
     cases = tuple(entry.case for entry in table.entries) if is_keyed_alike else experiment.cases
-    return replace(experiment, cases=cases, search=Search("list", max_seconds=experiment.search.max_seconds))
+    known = {"exact_axes": tuple(axes)} if (axes := table.provenance.get("exact_axes")) else {}
+    search = Search("list", max_seconds=experiment.search.max_seconds)
+    return replace(experiment, cases=cases, search=search, labels=Point({**experiment.labels, **known}))
 
 
 def _table(key: str, path: Path, experiment: Experiment) -> Table:

@@ -214,19 +214,20 @@ class Run:
     def exact_axes(self) -> list[str]:
         """The axes along which a config turns from right to wrong, with no constraint that says so.
 
-        A block that must cover a row does that, and the nearest key's entry may then be wrong too.
+        A block that must cover a row does that, and the nearest key's entry may then be wrong too. What was seen on
+        cases that have since been dropped still counts, and so does what a retimed table knew.
         """
-        manifest, found = self.manifest, set[str]()
+        manifest, found = self.manifest, set(self.provenance.get("exact_axes", ()))
         if self.is_capture or manifest.timer in (Timer.SERVING, Timer.REPLAY):
             return []
-        constraints, cases = list(map(Constraint, manifest.constraints)), [row.case for row in manifest.rows]
+        constraints, cases = list(map(Constraint, manifest.constraints)), list(self.standings)
         for case in cases:
             for config in (one.config for one in self.standings[case].searched.values() if one.status is Status.WRONG):
                 values = {**manifest.context, **case, **config}
                 if all(rule.names <= values.keys() and rule.holds(values) for rule in constraints):
                     right = (other for other in cases if config in self.standings[other].searched)
                     right = (other for other in right if not self.standings[other].has_failed(config))
-                    steps = ({axis for axis in case if case[axis] != other[axis]} for other in right)
+                    steps = ({axis for axis in case if case[axis] != other.get(axis)} for other in right)
                     found |= min(steps, key=len, default=set())
         return [axis for axis, rule in manifest.axes.items() if axis in found and rule == Rule.NEAREST]
 
