@@ -45,7 +45,8 @@ NOT_A_SECRET = re.compile(r"\d{0,3}|true|false|none|null|\{\w+\}|.*\$\{.*|\$[A-Z
 OPAQUE = re.compile(r"(?![\d.]+$)[^\s/]{12,}|(?=.*[+=]|(?:[^A-Z]*[A-Z]){6})[A-Za-z\d+/]{22,}={0,2}")
 # `--name value`, `name=value` or `name: value` inside a longer text, such as JSON, a shell's line or an override.
 NAMED_VALUE = re.compile(
-    r"""(?<![\w-])(?P<name>(?P<flag>-)?[\w-]*(?:token|secret|pass\w*|pwd?|credentials?|auth\w*|cookie|sig|pat|keys?)
+    r"""(?<![\w-])(?!(?:(?<=flag:)|(?<=flag:\ ))[\w-]+,)  # after a knob's `flag: --api-key,` comes another key
+    (?P<name>(?P<flag>-)?[\w-]*(?:token|secret|pass\w*|pwd?|credentials?|auth\w*|cookie|sig|pat|keys?)
     (?:[_-]?\d+)?)["']?\s*(?(flag)[=,\s]|[=:])\s*\[?(?P<quote>["'])?
     (?:(?:Bearer|Basic|Token|(?:Api-?)?Key)(?:\ |%20))?+
     (?P<value>(?(quote)(?:(?!(?P=quote)).)+|(?!--)(?:(?!;(?:\w+=|["'\s]|$))[^\s,&"'\[\]{}])++(?![\[{])))""",
@@ -111,7 +112,7 @@ def conceal_overrides(words: Iterable[str]) -> list[str]:
     def concealed(word: str) -> str:
         key, is_override, value = word.partition("=")
         steps = key.lstrip("+~").split(".")
-        if not is_override or (steps[0] not in BLOCKS and not key.startswith("-")) or "knobs" in steps:
+        if not is_override or (steps[0] not in BLOCKS and not key.startswith("-")):
             return word
         if is_secret(steps[-1], bare := value.strip("'\"")) and not value.startswith(("[", "{")):
             return f"{key}={_store(steps[-1], bare)}"
@@ -276,7 +277,8 @@ def _refer_to(value: Any, variables: Mapping[str, str]) -> Any:
 def _replace(value: Any, substitute: Substitute, name: str = "") -> Any:
     """Replaces each secret that is known by its name or its form. `name` is the key that holds the value."""
     if isinstance(value, Mapping):
-        return {key: _replace(item, substitute, str(key)) for key, item in value.items()}
+        # A knob's `flags` are keyed by its values, such as `fusion_pass`, which say nothing of the words under them.
+        return {key: _replace(item, substitute, "" if name == "flags" else str(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [_replace(item, substitute, name) for item in _replace_after_flags(value, substitute, name)]
     if isinstance(value, str | int) and is_secret(name, str(value)):

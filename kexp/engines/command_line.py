@@ -72,7 +72,7 @@ def parse_size(text: str) -> int | None:
     return size and (int(size[1]) if size[1] else int(float(size[2]) * SIZE_SUFFIXES[size[3]]))
 
 
-def _quantity(text: str | None) -> object:
+def quantity(text: str | None) -> object:
     """Returns the number that a flag's value spells, so that 16K equals 16384. Any other text stays as it is."""
     return parse_size(text or "") or as_number(text)
 
@@ -184,7 +184,7 @@ class CommandLine:
         if not wanted:
             return bool(self.switch(flag))
         given = (self.value(flag),) if "." in flag else self.values(flag) or ()
-        return list(map(_quantity, given)) == list(map(_quantity, wanted))
+        return list(map(quantity, given)) == list(map(quantity, wanted))
 
     def _with(self, argument: Argument) -> Self:
         flag, values = argument.spelling, argument.values

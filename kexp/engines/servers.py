@@ -19,10 +19,11 @@ from kexp.engines.command_line import FLAG, CommandLine, Syntax, split_flags
 from kexp.engines.plan import Lora
 from kexp.models.hub import read_adapter
 
+# The official image's entry point is `vllm serve`.
+VLLM_IMAGE = re.compile(r".* run (.* )?(\S+/)?(vllm/vllm-openai|vllm-openai[:@]\S+)")
 VLLM = Syntax(
     vllm.NAME,
-    r"(vllm|-m vllm\.entrypoints\.cli\.main) serve|-m vllm\.entrypoints\.(openai\.)?api_server"
-    r"|vllm-openai[:@]\S+",  # the official image, whose entry point is `vllm serve`
+    r"(vllm|-m vllm\.entrypoints\.cli\.main) serve|-m vllm\.entrypoints\.(openai\.)?api_server",
     aliases=(
         ("--tensor-parallel-size", "-tp"),
         ("--pipeline-parallel-size", "-pp"),
@@ -149,6 +150,9 @@ def read_command(words: Sequence[str], variables: Mapping[str, str] | None = Non
         for syntax in (VLLM, SGLANG, LLAMACPP):
             if re.search(rf"(?:^| )(?:{syntax.launcher})$", " ".join(names[:end])) and " " not in names[end - 1]:
                 return CommandLine(syntax, tuple(words[:end]), tuple(words[end:]), variables)
+    for end in range(1, len(words) + 1):
+        if VLLM_IMAGE.fullmatch(start := " ".join(words[:end])) and "--entrypoint" not in start:
+            return CommandLine(VLLM, tuple(words[:end]), tuple(words[end:]), variables)
     return CommandLine(Syntax(), tuple(words[:1]), tuple(words[1:]), variables)
 
 

@@ -3,21 +3,21 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kexp.bench.serving.command import fill_in
 from kexp.bench.serving.samples import read_samples
 from kexp.config.groups import overlaid
-from kexp.core import events
+from kexp.core import events, secrets
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, suggest
-from kexp.core.fields import Fields, as_number, unquote
+from kexp.core.fields import Fields, unquote
 from kexp.core.point import Point, is_number
 from kexp.core.serving import LATENCIES
 from kexp.engines import vllm
-from kexp.engines.command_line import FLAG, CommandLine, parse_size
+from kexp.engines.command_line import FLAG, CommandLine, parse_size, quantity
 from kexp.engines.plan import Used
 from kexp.models.hf_config import TextConfig
 from kexp.tuning.request import TuneRequest
@@ -47,6 +47,8 @@ def find_moves(request: TuneRequest) -> list[Move]:
     """Returns the moves that apply, lossy ones included, in the order of their promise."""
     if not request.is_own_command:
         return []
+    if deleted := [one.key for one in request.overrides.given if one.text.startswith("~engine.levers")]:
+        raise InputError(f"~ does not drop a lever. Give {deleted[0]}=null.")
     own = request.race_values.get("engine", {})
     shipped = request.groups.content("engine", request.engine)
     engine = Fields(overlaid(shipped, own), "engine")
@@ -85,6 +87,11 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
         known = {"value": _text(value), "tp": str(facts["tp"]), "streams": str(facts["streams"])}
         flags = tuple(fill_in(word, known) for word in words)
         env = {variable: fill_in(own, known) for variable, own in variables.items()}
+        if _is_secret(known["value"], [*(f"{variable}={own}" for variable, own in env.items()), *flags]):
+            raise InputError(
+                f"{lever.name('values')} name the trials in every report, so none may be a secret or an interpolation. "
+                "Put that into flags or env."
+            )
         label = name if value is True else f"{name}_{known['value']}" if group else known["value"]
         if line.has(*flags):  # a knob with the command's own flags would stand for today's server
             flags = ()
@@ -92,6 +99,10 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
             edit = Edit(fill_in(lever.text("why") or f"the lever {name}", known), flags, env)
             limits = {live: value} if live and not env and _can_lower(line, flags[0], value) else {}
             yield Move(group or name, unquote(label), edit, lever.number("lossy"), limits)
+
+
+def _is_secret(value: str, words: Sequence[str]) -> bool:
+    return "${" in value or str(secrets.mask_words(words)).count(value) < str(words).count(value)
 
 
 def _variables(env: Fields) -> dict[str, str]:
@@ -118,7 +129,7 @@ def _given(line: CommandLine, name: str) -> Any:
     flag = f"--{name.replace('_', '-')}"
     if line.value(flag) == "auto":  # the engine then decides, as it does without the flag
         return 0
-    return as_number(line.value(flag)) or line.switch(flag) or bool(line.mapping(flag))
+    return quantity(line.value(flag)) or line.switch(flag) or bool(line.mapping(flag))
 
 
 def _facts(request: TuneRequest) -> dict[str, Any]:

@@ -138,7 +138,8 @@ class TuneRequest:
             raise InputError(f"kexp tune sets {key} itself, for all its jobs. {advice}.")
         refuse_unknown_keys(Overrides(tuple(one for one in self.overrides.given if one not in self.launcher_keys)))
         Fields(self.race_values, "").section("workload", WORKLOAD_KEYS)
-        parse_objective(Fields(self.race_values, ""))
+        if "${" not in str(self.race_values.get("objective")):  # only the race resolves an interpolation
+            parse_objective(Fields(self.race_values, ""))
         for override in self.tuning_overrides.within("cases").given:  # any other axis is a table's
             if load := near_miss(override.key.removeprefix("cases."), LOADS):
                 raise InputError(f"unknown key '{override.key}'. Did you mean '{load}'?")

@@ -49,6 +49,10 @@ def tried(words, **config):
         ("-- vllm serve m -ac.backend=FLASHINFER", "interactivity", "--attention-backend"),
         ("-- vllm serve m --max-num-batched-tokens 16K --kv-cache-dtype auto", "--kv-cache-dtype fp8", "16384"),
         ("-- docker run --gpus all vllm/vllm-openai:v0.26.0 --model m", "FLASHINFER", "--stream-interval"),
+        ("-- docker run --name vllm-openai vllm/vllm-openai --model m", "FLASHINFER", "--stream-interval"),
+        ("-- apptainer exec docker://vllm/vllm-openai:v0.26.0 vllm serve m", "FLASHINFER", "--stream-interval"),
+        ("-- docker run --entrypoint '' vllm/vllm-openai:v0.26.0 vllm serve m", "FLASHINFER", "--stream-interval"),
+        ("objective.metric=${oc.env:GOAL,ttft_p99_ms} -- vllm serve m", "FLASHINFER", "--stream-interval"),
         ("-- vllm serve m -tp 2", "--tensor-parallel-size 1 --data-parallel-size 2", "expert"),
         ("-- vllm serve m -cc.mode=0", "FLASHINFER", "interactivity"),
         ("engine.levers.attention=null engine.levers.mine.flags=[--mine,3] -- vllm serve m", "--mine 3", "ATTN"),
@@ -93,6 +97,7 @@ def test_speculation_needs_real_weights_and_real_prompts():
         ("engine.levers.mine.env.A=[0,1] -- vllm serve m", "engine.levers.mine.env.A must be text or a number"),
         ("engine.levers.mine.env.A-B=1 -- vllm serve m", "'A-B' is not the name of a variable"),
         ("engine.levers.atention=null -- vllm serve m", "no such lever to drop. Did you mean 'attention'"),
+        ("~engine.levers.attention -- vllm serve m", "Give engine.levers.attention=null"),
         ("objective.metric=banana -- vllm serve m", "objective.metric must be one of"),
         ("objective.limits=[ttft_p99<1000] -- vllm serve m", "'ttft_p99' is no metric"),
         ("cases.rate=max -- vllm serve m", "within a limit on latency, and there is none"),
@@ -272,10 +277,33 @@ def test_a_levers_secrets_are_not_stored(tune, monkeypatch):
         **ConfigGroups().content("engine", "vllm") | {"levers": {"long_steps": None, "mine": lever}},
     )
     words = ("engine.levers.mine.env.A_API_KEY=${oc.env:MY_TOKEN}", "engine.levers.mine.env.B_SECRET=made-up-4")
-    said = tune([], "--config-dir", "conf", *words)
+    knob = ("engine.knobs.login.flags.no=[]", "engine.knobs.login.flags.yes=[--hf-token,made-up-5]")
+    said = tune([], "--config-dir", "conf", *words, *knob)
     assert any("made-up-3" in words for words in starts()) and "MOCK_PACE=0.3" in Path("tuned/serve.sh").read_text()
     stored = [path for folder in ("out", "tuned") for path in Path(folder).rglob("*") if path.is_file()]
     assert "made-up" not in said and not [path for path in stored if b"made-up" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "lever",
+    [
+        '{flags:[--hf-token,"{value}"],values:[made-up-1]}',
+        '{env:{DB_PASSWORD:"{value}"},values:[made-up-2]}',
+        '{flags:[--login,"{value}"],values:["Bearer made-up-3"]}',
+    ],
+)
+def test_a_secret_cannot_name_a_trial(cli, lever):
+    write_json("m/config.json", **LLAMA)
+    said = cli(
+        "tune", "--hardware", "cpu", "out=out", f"engine.levers.mine={lever}", "--", "vllm", "serve", "m", expect=2
+    )
+    assert "none may be a secret" in said.stderr and "made-up" not in said.stdout + said.stderr
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
+
+
+def test_a_lever_may_be_named_like_a_secret(tune):
+    tune([], f"engine.levers.fusion_pass.flags={FLAGS['fast']}")
+    assert script() == " --pace-a 0.4 "
 
 
 def test_servers_that_start_together_start_once_and_the_race_has_the_users_own_memory(tune, monkeypatch):

@@ -150,6 +150,7 @@ def test_each_way_to_write_a_secret_in_a_file_is_concealed():
         "engine.env.HF_TOKEN=${oc.env:MINE}",
         "engine.args=[--revision,0123456789abcdef0123456789abcdef01234567]",
         "engine.knobs.key={flag: --api-key, env: NAME}",
+        "engine.knobs.key={flag:--api-key,env:NAME}",
         "kernel.token=first",
         "engine.env={CACHE_KEY: Qwen/Qwen3-30B-A3B, REPO: 'ssh://git@localhost/r.git'}",
     ],
