@@ -24,12 +24,17 @@ from kexp.tuning.request import STREAMS, TuneRequest
 from kexp.tuning.script import Edit, edited
 from kexp.tuning.search import CONFIG_S, RACE_STARTS, Effect, Found
 from kexp.tuning.stages import TunedTable
-from kexp.tuning.verify import FORCED, TUNED, UNTUNED, Verification
+from kexp.tuning.verify import ALONE, FORCED, TUNED, UNTUNED, Verification
 
 PREFILL = 8192  # the tokens in a chunk, for both engines on an H100
 SIZE_AXES = ("M", "batch")
 USAGES = {Used.YES: "read", Used.IF_FORCED: "read only if Triton is forced", Used.NO: "nothing to tune"}
-VARIANTS = {UNTUNED: "the new settings", TUNED: "the folder", FORCED: "the folder and Triton forced"}
+VARIANTS = {
+    UNTUNED: "the new settings",
+    ALONE: "the folder alone",
+    TUNED: "the folder",
+    FORCED: "the folder and Triton forced",
+}
 
 
 def plan_json(request: TuneRequest, requirements: Sequence[TableRequirement]) -> dict[str, Any]:
@@ -180,7 +185,7 @@ def saved_us(run: Run, requirement: TableRequirement, tokens: int) -> float:
 def verdict(verification: Verification, has_flags: bool) -> Iterator[Block]:
     for race in verification.races:
         gain, rival = race.gain, VARIANTS[race.variant]
-        rival = f"{VARIANTS[UNTUNED]} and {rival}" if has_flags and race.variant != UNTUNED else rival
+        rival = f"{VARIANTS[UNTUNED]} and {rival}" if has_flags and race.variant in (TUNED, FORCED) else rival
         how = f"99% interval: {gain.low:.3f} to {gain.high:.3f}" if gain else "without finals"
         outcome = f"{race.ratio:.3f}x today's server ({how})"
         if race.today.unmet or race.rival.unmet:

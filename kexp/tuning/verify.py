@@ -31,7 +31,9 @@ from kexp.tuning.script import Edit, forcing_edits
 from kexp.tuning.stages import run_servers, with_status
 from kexp.tuning.stubs import write_overlay
 
-KNOB, UNTUNED, TUNED, FORCED = "tables", "untuned", "tuned", "forced"
+KNOB = "tables"
+# The rivals: the new settings, the tables alone, both, and both with Triton forced.
+UNTUNED, ALONE, TUNED, FORCED = "untuned", "alone", "tuned", "forced"
 
 
 class Race(NamedTuple):
@@ -78,7 +80,7 @@ class Verification(NamedTuple):
     def winner(self) -> str | None:
         """The rival that won at some load and lost at none. One with more changes must be worth them."""
         winner, lead = None, 0.0
-        for variant in (UNTUNED, TUNED, FORCED):
+        for variant in (UNTUNED, ALONE, TUNED, FORCED):
             own = [race for race in self.races if race.variant == variant]
             if any(race.is_won for race in own) and not any(race.is_lost for race in own):
                 ratio = geometric_mean(race.ratio for race in own)
@@ -112,25 +114,37 @@ def require_server(request: TuneRequest, requirements: Sequence[TableRequirement
 
 
 def verify(
-    request: TuneRequest, moves: Sequence[Move], requirements: Sequence[TableRequirement], timing: Mapping[str, int]
+    request: TuneRequest,
+    moves: Sequence[Move],
+    requirements: Sequence[TableRequirement],
+    alone: Sequence[TableRequirement],
+    timing: Mapping[str, int],
 ) -> tuple[BatchResult, Verification]:
-    """Races today's server against one with these moves, and against those that also read the tables."""
+    """Races today's server against one with these moves, and against those that also read the tables.
+
+    If `alone` has tables, a further rival reads those, and has none of the moves.
+    """
     folder = (request.folder / "verify").absolute()
-    variables, paths = _install(request, requirements, folder)
+    variables, paths = _install(request, [*requirements, *alone], folder)
     variants: dict[str, list[TableRequirement]] = {UNTUNED: []} if moves else {}
+    if alone:
+        variants[ALONE] = list(alone)
     if read := [one for one in requirements if one.usage.used is Used.YES]:
         variants[TUNED] = read
     if forcing := forcing_edits(requirements):
         variants[FORCED] = list(requirements)
     forced = variables | {name: value for edit in forcing for name, value in edit.variables.items()}
-    flags = {TODAY: [], UNTUNED: [], TUNED: [], FORCED: [word for edit in forcing for word in edit.flags]}
+    flags = {TODAY: [], UNTUNED: [], ALONE: [], TUNED: [], FORCED: [word for edit in forcing for word in edit.flags]}
     experiment, random = serving_experiment(request, folder, [move.as_flags() for move in moves], requirements)
     experiment["engine"]["knobs"] |= {name: {"env": name} for name in forced}
-    experiment["engine"]["knobs"][KNOB] = {"flags": flags, "implies": {TUNED: variables, FORCED: forced}}
+    experiment["engine"]["knobs"][KNOB] = {
+        "flags": flags,
+        "implies": {ALONE: variables, TUNED: variables, FORCED: forced},
+    }
     experiment["space"]["knobs"][KNOB] = [TODAY, *variants]
     if (sharing := side_by_side(request, moves)) and not sharing[1]:  # the command itself leaves room for rivals
         experiment["engine"]["starts_at_once"] = sharing[0] // gpu_sets(request)
-    rivals = [{**{move.knob: move.value for move in moves}, KNOB: variant} for variant in variants]
+    rivals = [{**{move.knob: TODAY if one == ALONE else move.value for move in moves}, KNOB: one} for one in variants]
     experiment |= {"strategy": {"name": "list", "configs": rivals}, "timing": dict(timing)}
     # It starts afresh, since an earlier race may have been of other files in the same folder.
     stage = run_servers(request, folder, "verify", experiment, request.race_overrides, fresh=True)

@@ -1,7 +1,7 @@
 """A `vllm` command that logs which tables it finds, and serves with the paced server.
 
 It is five times as fast with a table that it reads.
-MOCK_VLLM may be `deaf`, which reads none, `slow_triton` or `no_hook`.
+MOCK_VLLM may be `deaf`, which reads none, `slow_triton`, `no_hook`, or `either`, where a table cancels MOCK_PACE.
 `--pace-NAME FACTOR` and MOCK_PACE scale its time for a token, and FP8 weights halve it.
 `--broken` stops it from starting.
 """
@@ -25,7 +25,7 @@ for path in [] if mode == "deaf" else files:
 with Path("started.jsonl").open("a") as started:
     print(json.dumps(words), file=started)
 gap_ms = 20 if mode == "slow_triton" and is_forced else 2 if files and mode != "deaf" else 10
-gap_ms *= float(os.environ.get("MOCK_PACE", "1"))
+gap_ms *= 1 if files and mode == "either" else float(os.environ.get("MOCK_PACE", "1"))
 for flag, value in pairwise(words):
     gap_ms *= float(value) if flag.startswith("--pace-") else 0.5 if flag == "--quantization" else 1
     gap_ms *= {"1024": 0.5, "2048": 0.1, "512": 2}.get(value, 1) if flag == "--max-num-batched-tokens" else 1

@@ -20,7 +20,7 @@ from kexp.tuning import climb, experiment, search
 from kexp.tuning.levers import find_moves
 from kexp.tuning.script import Edit
 from kexp.tuning.search import Budget, Found
-from kexp.tuning.verify import TUNED, UNTUNED, Race, Verification
+from kexp.tuning.verify import ALONE, TUNED, UNTUNED, Race, Verification
 
 LLAMA = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2}
 LLAMA |= {"vocab_size": 2000, "torch_dtype": "float16"}
@@ -211,6 +211,8 @@ def race(variant, ratio, today_unmet=(), unmet=()):
         ([race(UNTUNED, 1.0, today_unmet=("a limit",))], UNTUNED),
         ([race(UNTUNED, 1.5), race(TUNED, 1.51)], UNTUNED),
         ([race(UNTUNED, 1.5), race(TUNED, 1.7)], TUNED),
+        ([race(UNTUNED, 0.98), race(ALONE, 1.13), race(TUNED, 1.05)], ALONE),
+        ([race(ALONE, 1.13), race(TUNED, 1.14)], ALONE),
     ],
 )
 def test_the_races_winner_gains_at_some_load_and_loses_at_none(races, winner):

@@ -158,6 +158,23 @@ def test_adapters_that_won_a_second_stream_get_the_tables_that_it_reads(tune, cl
     assert exported == ["VLLM_LORA_ENABLE_DUAL_STREAM", "VLLM_TUNED_CONFIG_FOLDER"]
 
 
+@pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", ["VLLM_LORA_ENABLE_DUAL_STREAM"])])
+def test_a_lever_that_won_narrowly_stays_only_if_it_adds_to_the_tables(
+    tune, cli, engine_source, monkeypatch, mode, kept
+):
+    monkeypatch.setenv("MOCK_VLLM", mode)
+    write_json("model/config.json", **DENSE)
+    words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
+    levers = ("engine.levers.long_steps=null", "engine.levers.lora_stream={when:true,env:{MOCK_PACE:0.9}}")
+    command = ("venv/bin/vllm", "serve", "model", "--enable-lora")
+    said = cli("tune", *words, *levers, "workload.output_len=16", "--", *command).stdout
+    assert "With the folder alone, at" in said and said.count("| LoRA expand") == 1
+    names = {path.stem.removeprefix("interpreter_") for path in Path("tuned").glob("*.json")}
+    assert names == {"SHRINK", "EXPAND_TRUE", "EXPAND_FALSE"}
+    exported = re.findall(r"^export (VLLM\w+)", Path("tuned/serve.sh").read_text(), re.MULTILINE)
+    assert exported == [*kept, "VLLM_TUNED_CONFIG_FOLDER"]
+
+
 def test_a_race_with_random_weights_prints_one_start_line_that_is_safe_to_paste(tune):
     said = tune(DENSE, "--lora-rank", 8, *SERVING, "engine.args=[--enforce-eager]").stdout
     (line,) = (line for line in said.splitlines() if "vllm serve" in line)
