@@ -60,8 +60,8 @@ class PairFilter:
         return [case for case, is_chosen in zip(cases, chosen, strict=True) if is_chosen]
 
     def _spread(self, untried: np.ndarray) -> np.ndarray:
-        """Chooses a few cases such that each of the others is within reach of one."""
-        within, chosen = self._grid.steps(untried, untried) <= REACH, np.zeros(len(untried), dtype=bool)
+        """Chooses a few cases such that each of the others is beside one. Two steps away, a winner may look slow."""
+        within, chosen = self._grid.steps(untried, untried) <= 1, np.zeros(len(untried), dtype=bool)
         while (uncovered := ~within[:, chosen].any(axis=1)).any():
             chosen[within[uncovered].sum(axis=0).argmax()] = True
         return chosen
@@ -138,7 +138,8 @@ class StoppingRule:
         return len(self._logs) - start, float(1 - math.exp(-_table_loss(losses[:start])))
 
     def _seeds_hold(self, losses: np.ndarray) -> bool:
-        return self._has_seeds and _table_loss(losses[: len(self._given)]) < SEEDS_HOLD
+        left = losses[: len(self._given)].min(axis=0, initial=np.inf)
+        return bool(self._has_seeds and left.mean() < SEEDS_HOLD and left.max() < WORTHWHILE_ALONE)
 
     def _last_gain(self, losses: np.ndarray) -> int:
         """Returns how many configs it took to come near the present table, and at least the given ones."""

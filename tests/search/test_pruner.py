@@ -54,6 +54,11 @@ def test_a_size_says_nothing_of_one_that_is_many_times_larger():
     assert PairFilter(cases).select(Point(B=1), cases, None) == cases
 
 
+def test_a_seed_is_timed_beside_every_size_and_so_on_a_lone_largest_one():
+    cases = [Point(M=M) for M in (16, 64, 128, 256, 512, 1024, 2048, 8192)]
+    assert [case["M"] for case in PairFilter(cases).select(Point(B=1), cases, None)] == [16, 128, 1024, 8192]
+
+
 def test_a_wrong_expectation_is_corrected_by_measurements():
     cases = [Point(M=M) for M in DOUBLING]
     pairs, config = PairFilter(cases), Point(B=9)
@@ -90,6 +95,12 @@ def test_the_search_waits_longer_on_rough_ground_than_where_all_configs_are_clos
 def test_a_large_gain_on_one_case_of_many_keeps_the_search_going():
     level = [[10] * 20] * 9
     assert allowance_after([*level, [9.3] + [10] * 19]) == allowance_after([*level, [9.7] + [10] * 19]) + 9
+
+
+def test_seeds_do_not_hold_where_one_case_of_many_has_gained_much():
+    level = [[10] * 20] * 3
+    assert allowance_after([*level, [9.7] + [10] * 19], seeds=[1, 2]) == 3 + AFTER_SEEDS
+    assert allowance_after([*level, [9.3] + [10] * 19], seeds=[1, 2]) > 90
 
 
 def test_a_search_in_which_nothing_has_worked_goes_on():
