@@ -17,7 +17,7 @@ from kexp.tuning import report, script, verify
 from kexp.tuning.levers import Move, find_moves
 from kexp.tuning.request import TuneRequest
 from kexp.tuning.search import Budget, Found, search
-from kexp.tuning.stages import TunedTable, keep_hidden_tables, show, tune_tables, with_jobs
+from kexp.tuning.stages import TunedTable, Wanted, keep_hidden_tables, show, tune_tables, with_jobs
 from kexp.tuning.verify import ALONE, FORCED, TUNED, UNTUNED, Verification
 
 
@@ -52,32 +52,33 @@ def _tune(request: TuneRequest) -> BatchResult:
         stage, found = search(request, moves, tunable, budget.for_search(bool(tunable)))
         stages.append(stage)
         details += [Heading("The levers"), *show(report.searched(found))]
-    changed, tables = request.with_edits([move.edit for move in found.chosen]), list[TunedTable]()
-    alone = _tables_to_fall_back_on(tunable, found) if changed.model_block == request.model_block else []
-    if found.chosen:  # other flags may read other tables
-        tunable = [one for one in changed.requirements if one.experiment]
-    wanted = [*tunable, *(one for one in alone if one.files.keys() - _files(tunable))]
-    if wanted and not found.failure:
-        stage, tables = tune_tables(changed, wanted, budget.for_tables(found) if request.is_own_command else None)
+    (changed, plain), tables, alone = _wanted(request, found), list[TunedTable](), list[TunedTable]()
+    if (changed.requirements or plain.requirements) and not found.failure:
+        seconds = budget.for_tables(found) if request.is_own_command else None
+        stage, (tables, alone) = tune_tables([changed, plain], seconds)
         stages.append(stage)
     if is_dry_run:
         return reduce(with_jobs, stages, result)
-    if written := [table.requirement for table in tables if table.runs]:
-        details += _export(changed, tables, tunable)
-    tuned, alone = [one for one in written if one in tunable], alone if _files(alone) <= _files(written) else []
-    findings, verification = list[Block](), None
-    if request.races and (tuned or found.chosen):
+    written = [table for table in (*tables, *alone) if table.runs]
+    exported = _export(request, written) if written else []
+    findings, verification, chosen = list[Block](), None, found.chosen
+    if request.races and (_usable(tables) or chosen):
         timing = budget.for_race(found, bool(written)) if moves else {}
-        stage, verification = verify.verify(request, found.chosen, tuned, alone, timing)
+        stage, verification = verify.verify(request, chosen, _usable(tables), _usable(alone), timing)
         stages.append(stage)
         events.result("")
+        if verification.winner == ALONE:
+            chosen, changed, tables = (), plain, alone
+    if written:
+        details += [Heading("The tables"), *show([*report.estimate(changed.request, tables or alone), *exported])]
+        events.result("")
+    if verification:
         findings += show(report.verdict(verification, bool(found.chosen)))
         events.result("")
     if found.failure:
         findings += show([Note.alert(found.failure)])
-    if tuned or request.is_own_command:
-        chosen, tuned = ((), alone) if verification and verification.winner == ALONE else (found.chosen, tuned)
-        findings += show([*hint, *_answer(request, chosen, tuned, tables, verification)])
+    if written or request.is_own_command:
+        findings += show([*hint, *_answer(request, chosen, tables, verification)])
 
     findings += [*details, Heading("The plan"), *planned]  # a page opens with the verdict
     result = replace(reduce(with_jobs, stages, result), findings=encode(findings))
@@ -89,48 +90,53 @@ def _tune(request: TuneRequest) -> BatchResult:
     return result
 
 
-def _tables_to_fall_back_on(today: Sequence[TableRequirement], found: Found) -> list[TableRequirement]:
-    """Returns the tables that today's command reads, if the moves won so narrowly that they may lose the race."""
-    is_narrow = found.chosen and found.gain < UNMEASURED_STARTS
-    return [one for one in today if is_narrow and one.usage.used is Used.YES]
+def _wanted(request: TuneRequest, found: Found) -> tuple[Wanted, Wanted]:
+    """Returns the tables of the command that won the search, and those of today's if that one won narrowly.
+
+    Such a win may not last through the race, and must not take the gain of the tables with it.
+    """
+    if not found.chosen:
+        return Wanted(request, [one for one in request.requirements if one.experiment]), Wanted(request, [])
+    changed = request.with_edits([move.edit for move in found.chosen])
+    read = [one for one in request.requirements if one.experiment and one.usage.used is Used.YES]
+    # To force Triton where today's command runs it would only undo a move.
+    on_triton = {one.layers for one in read}
+    own = [one for one in changed.requirements if one.usage.used is Used.YES or one.layers not in on_triton]
+    is_narrow = found.gain < UNMEASURED_STARTS
+    return Wanted(changed, [one for one in own if one.experiment]), Wanted(request, read if is_narrow else [])
 
 
-def _files(requirements: Sequence[TableRequirement]) -> set[str]:
-    return {name for one in requirements for name in one.files}
+def _export(request: TuneRequest, tables: Sequence[TunedTable]) -> Sequence[Block]:
+    """Writes the tables to the folder, and returns what the report must say of it."""
+    kept = keep_hidden_tables(request.to, [table.requirement for table in tables])
+    sources = {run.folder: Exportable.of(run) for table in tables for run in table.runs}
+    events.result("\n".join(["", *export(list(sources.values()), request.engine, request.to, with_advice=False), ""]))
+    cause = f"{request.to} takes the place of the folder that the server reads today"
+    return [Note(f"{cause}, so it also gets {len(kept)} of that folder's tables.")] if kept else []
 
 
-def _export(request: TuneRequest, tables: Sequence[TunedTable], own: Sequence[TableRequirement]) -> list[Block]:
-    """Writes the tables to the folder, and returns their part of the report, which is about those in `own`."""
-    tuned = [table for table in tables if table.runs]
-    events.result("")
-    estimated = [table for table in tables if table.requirement in own] or tables
-    blocks = [Heading("The tables"), *show(report.estimate(request, estimated))]
-    if kept := keep_hidden_tables(request.to, [table.requirement for table in tuned]):
-        cause = f"{request.to} takes the place of the folder that the server reads today"
-        blocks += show([Note(f"{cause}, so it also gets {len(kept)} of that folder's tables.")])
-    sources = [Exportable.of(run) for table in tuned for run in table.runs]
-    events.result("\n".join(["", *export(sources, request.engine, request.to, with_advice=False), ""]))
-    return blocks
+def _lacking(tables: Sequence[TunedTable]) -> str | None:
+    """Returns the layers, if any, that have no table and must not see a folder without one."""
+    return next((one.layers for one, runs in tables if not runs and one.adapts_experts), None)
+
+
+def _usable(tables: Sequence[TunedTable]) -> list[TableRequirement]:
+    return [] if _lacking(tables) else [one for one, runs in tables if runs]
 
 
 def _answer(
-    request: TuneRequest,
-    moves: Sequence[Move],
-    tuned: Sequence[TableRequirement],
-    tables: Sequence[TunedTable],
-    verification: Verification | None,
+    request: TuneRequest, moves: Sequence[Move], tables: Sequence[TunedTable], verification: Verification | None
 ) -> Iterator[Block]:
     """Decides which flags and tables the server gets, and says how to start it. A user's command gets a script."""
-    winner = verification.winner if verification else None
+    tuned, winner = _usable(tables), verification.winner if verification else None
     yield from report.other_backends(() if winner == FORCED else tuned, was_raced=bool(verification))
     used = [one for one in tuned if winner == FORCED or one.usage.used is Used.YES]
-    if verification and verification.has_lost(TUNED) and not winner:
+    if layers := _lacking(tables):
+        cause = f"There is no table for {layers}, whose tiles any folder changes."
+        yield Note.alert(f"{cause} Do not use this one until there is.")
+    elif verification and verification.has_lost(TUNED) and not (winner or moves):
         used = []
         yield Note.alert("The server was slower with the folder, so do not use it.")
-    elif unsafe := [one.layers for one, runs in tables if not runs and one.adapts_experts]:
-        used, cause = [], f"There is no table for {unsafe[0]}, whose tiles any folder changes."
-        winner = winner if winner == UNTUNED else None
-        yield Note.alert(f"{cause} Do not use this one until there is.")
     elif request.is_own_command and winner in (None, UNTUNED):
         used = []
     edits = [*(move.edit for move in moves if winner), *script.table_edits(used, request.to.absolute())]

@@ -34,21 +34,33 @@ class TunedTable(NamedTuple):
     """The job's run, and then any follow-up's. There is none if the job gave no table."""
 
 
-def tune_tables(
-    request: TuneRequest, requirements: Sequence[TableRequirement], seconds: float | None
-) -> tuple[BatchResult, list[TunedTable]]:
-    """Runs a job for each requirement. A job that gives no table has failed, unless it is a dry run."""
+class Wanted(NamedTuple):
+    """The tables of one command."""
+
+    request: TuneRequest
+    requirements: Sequence[TableRequirement]
+
+
+def tune_tables(commands: Sequence[Wanted], seconds: float | None) -> tuple[BatchResult, list[list[TunedTable]]]:
+    """Runs a job for each table, and returns each command's. A job that gives none has failed, except in a dry run."""
+    request = commands[0].request
     if not request.engine_version:
         raise InputError(
             f"{request.engine} is not installed. Its source is enough: unzip its wheel, and give --package."
         )
-    jobs: dict[str, TableRequirement] = {}
-    for requirement in requirements:
-        assert requirement.experiment is not None
-        kernel = requirement.experiment["kernel"]["name"]
-        jobs[f"{kernel}_{len(jobs)}" if kernel in jobs else kernel] = requirement
+    jobs, names = dict[str, dict[str, Any]](), dict[str, str]()
+
+    def job_for(command: TuneRequest, requirement: TableRequirement) -> str:
+        """Commands share the job of a table that both read. A file's name tells its shapes, unless it has many."""
+        content = _experiment(command, requirement)
+        kernel, table = content["kernel"]["name"], str(content if requirement.is_merged else list(requirement.files))
+        name = names.setdefault(table, f"{kernel}_{len(jobs)}" if kernel in jobs else kernel)
+        jobs.setdefault(name, content)
+        return name
+
+    named = [[(one, job_for(command, one)) for one in requirements] for command, requirements in commands]
     folder = request.folder / EXPERIMENTS
-    write_experiments(folder, {name: _experiment(request, requirement) for name, requirement in jobs.items()})
+    write_experiments(folder, jobs)
     is_dry_run = request.overrides.is_set_to("dry_run", True)
     if not is_dry_run and not request.overrides.within("tracking").given:
         start_tracker()
@@ -57,13 +69,14 @@ def tune_tables(
         overrides = Overrides((*overrides.given, Override(f"budget.seconds={seconds / len(jobs):.1f}")))
     batch = BatchRequest((folder,), overrides, request.command, out=request.folder / RUNS, stage="tables")
     stage = run_stage(request, batch)
-    tables = {name: TunedTable(one, [run for run in stage.runs_of(name) if run.results]) for name, one in jobs.items()}
+    runs = {name: [run for run in stage.runs_of(name) if run.results] for name in jobs}
     failed = {
         name: JobOutcome(outcome.status or 1, outcome.note)
         for name, outcome in stage.jobs.items()
-        if not tables[name].runs and not is_dry_run
+        if not runs[name] and not is_dry_run
     }
-    return replace(stage, jobs={**stage.jobs, **failed}), list(tables.values())
+    tables = [[TunedTable(one, runs[name]) for one, name in own] for own in named]
+    return replace(stage, jobs={**stage.jobs, **failed}), tables
 
 
 def keep_hidden_tables(to: Path, tuned: Sequence[TableRequirement]) -> list[Path]:

@@ -125,7 +125,7 @@ def verify(
     If `alone` has tables, a further rival reads those, and has none of the moves.
     """
     folder = (request.folder / "verify").absolute()
-    variables, paths = _install(request, [*requirements, *alone], folder)
+    variables, paths = _install(request, tuned := [*requirements, *alone], folder)
     variants: dict[str, list[TableRequirement]] = {UNTUNED: []} if moves else {}
     if alone:
         variants[ALONE] = list(alone)
@@ -135,7 +135,7 @@ def verify(
         variants[FORCED] = list(requirements)
     forced = variables | {name: value for edit in forcing for name, value in edit.variables.items()}
     flags = {TODAY: [], UNTUNED: [], ALONE: [], TUNED: [], FORCED: [word for edit in forcing for word in edit.flags]}
-    experiment, random = serving_experiment(request, folder, [move.as_flags() for move in moves], requirements)
+    experiment, random = serving_experiment(request, folder, [move.as_flags() for move in moves], tuned)
     experiment["engine"]["knobs"] |= {name: {"env": name} for name in forced}
     experiment["engine"]["knobs"][KNOB] = {
         "flags": flags,

@@ -18,6 +18,7 @@ from kexp.engines.plan import InstalledModule, TableRequirement, Usage, Used
 from kexp.report.pages import batch_page
 from kexp.results.batch import BatchResult
 from kexp.tuning import report
+from kexp.tuning.stages import tune_tables
 from kexp.tuning.stubs import write_overlay
 
 DENSE = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -25,6 +26,7 @@ DENSE |= {"vocab_size": 2000, "torch_dtype": "float16"}
 MOE = DENSE | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
 BRIEF = ("cases.M=[2]", "budget.configs=1", "kernel.draws=1", "timing.rounds=2", QUIET)
 SERVING = ("--verify", "engine.venv=venv", "workload.samples=4", "workload.output_len=8", "workload.warmup=0")
+FOLDER, SECOND_STREAM = "VLLM_TUNED_CONFIG_FOLDER", "VLLM_LORA_ENABLE_DUAL_STREAM"
 
 
 @pytest.fixture
@@ -138,41 +140,73 @@ def test_a_servers_own_command_is_raced_and_handed_back(tune, cli, engine_source
     assert served() == ["", "", *own[1:], "--port", "1"]
 
 
-def test_the_tables_are_those_of_the_command_that_won_the_search(tune, cli, engine_source):
-    write_json("model/config.json", **MOE)
-    words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
-    levers = ("engine.levers.long_steps=null", "engine.levers.mine.flags=[--moe-backend,triton,--pace-a,0.5]")
-    said = cli("tune", *words, *levers, "workload.output_len=16", "--", "venv/bin/vllm", "serve", "model").stdout
+@pytest.fixture
+def tune_command(tune, cli, engine_source):
+    """`kexp tune -- vllm serve`, with the shipped levers that apply on a CPU, less one that always would."""
+
+    def call(config, levers, flags="", expect=0):
+        write_json("model/config.json", **config)
+        words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
+        words += ("workload.output_len=16", *(f"engine.levers.{one}" for one in ("long_steps=null", *levers)))
+        return cli("tune", *words, "--", "venv/bin/vllm", "serve", "model", *flags.split(), expect=expect).stdout
+
+    return call
+
+
+def script():
+    """The variables that serve.sh sets for vLLM, and its flags."""
+    text = Path("tuned/serve.sh").read_text()
+    return re.findall(r"^export (VLLM\w+)", text, re.MULTILINE), text.partition("serve model")[2][:-5].strip()
+
+
+def test_the_tables_are_those_of_the_command_that_won_the_search(tune_command):
+    said = tune_command(MOE, ["mine.flags=[--moe-backend,triton,--pace-a,0.5]"])
     assert "With the new settings and the folder, at" in said and "Triton forced" not in said
-    *_, variable, command = Path("tuned/serve.sh").read_text().splitlines()
-    assert "VLLM_TUNED_CONFIG_FOLDER" in variable and command.endswith('--moe-backend triton --pace-a 0.5 "$@"')
+    assert script() == ([FOLDER], "--moe-backend triton --pace-a 0.5")
 
 
-def test_adapters_that_won_a_second_stream_get_the_tables_that_it_reads(tune, cli, engine_source):
-    write_json("model/config.json", **DENSE)
-    words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
-    levers = ("engine.levers.long_steps=null", "engine.levers.lora_stream={when:true,env:{MOCK_PACE:0.5}}")
-    cli("tune", *words, *levers, "workload.output_len=16", "--", "venv/bin/vllm", "serve", "model", "--enable-lora")
+def test_adapters_that_won_a_second_stream_get_the_tables_that_it_reads(tune_command):
+    tune_command(DENSE, ["lora_stream={when:true,env:{MOCK_PACE:0.5}}"], "--enable-lora")
     assert {path.stem for path in Path("tuned").glob("*.json")} == {"interpreter_SHRINK", "interpreter_EXPAND_FALSE"}
-    exported = re.findall(r"^export (VLLM\w+)", Path("tuned/serve.sh").read_text(), re.MULTILINE)
-    assert exported == ["VLLM_LORA_ENABLE_DUAL_STREAM", "VLLM_TUNED_CONFIG_FOLDER"]
+    assert script() == ([SECOND_STREAM, FOLDER], "--enable-lora")
 
 
-@pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", ["VLLM_LORA_ENABLE_DUAL_STREAM"])])
-def test_a_lever_that_won_narrowly_stays_only_if_it_adds_to_the_tables(
-    tune, cli, engine_source, monkeypatch, mode, kept
-):
+@pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", [SECOND_STREAM])])
+def test_a_lever_that_won_narrowly_stays_only_if_it_adds_to_the_tables(tune_command, monkeypatch, mode, kept):
     monkeypatch.setenv("MOCK_VLLM", mode)
-    write_json("model/config.json", **DENSE)
-    words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
-    levers = ("engine.levers.long_steps=null", "engine.levers.lora_stream={when:true,env:{MOCK_PACE:0.9}}")
-    command = ("venv/bin/vllm", "serve", "model", "--enable-lora")
-    said = cli("tune", *words, *levers, "workload.output_len=16", "--", *command).stdout
+    said = tune_command(DENSE, ["lora_stream={when:true,env:{MOCK_PACE:0.9}}"], "--enable-lora")
     assert "With the folder alone, at" in said and said.count("| LoRA expand") == 1
     names = {path.stem.removeprefix("interpreter_") for path in Path("tuned").glob("*.json")}
-    assert names == {"SHRINK", "EXPAND_TRUE", "EXPAND_FALSE"}
-    exported = re.findall(r"^export (VLLM\w+)", Path("tuned/serve.sh").read_text(), re.MULTILINE)
-    assert exported == [*kept, "VLLM_TUNED_CONFIG_FOLDER"]
+    assert names == {"SHRINK", "EXPAND_TRUE", "EXPAND_FALSE"} and len(list(Path("out/experiments").iterdir())) == 3
+    assert script() == ([*kept, FOLDER], "--enable-lora")
+
+
+def test_the_tables_that_serve_alone_have_the_shapes_of_todays_command(tune_command, monkeypatch):
+    monkeypatch.setenv("MOCK_VLLM", "either")
+    tune_command(DENSE, ["mine={flags:[--max-loras,8,--max-lora-rank,32],env:{MOCK_PACE:0.9}}"], "--enable-lora")
+    assert script() == ([FOLDER], "--enable-lora")
+    shrink = json.loads(Path("tuned/interpreter_SHRINK.json").read_text())
+    assert shrink["2"]["1"]["2"]["32"].keys() == {"16"}  # by adapters and one more, slices, tokens, width and rank
+
+
+@pytest.mark.parametrize(
+    ("pace", "kept"), [(0.9, ([FOLDER], "--moe-backend triton")), (0.3, ([], "--moe-backend flashinfer_cutlass"))]
+)
+def test_triton_is_not_forced_where_todays_command_has_it(tune_command, monkeypatch, pace, kept):
+    monkeypatch.setenv("MOCK_VLLM", "either")
+    lever = f"mine={{flags:[--moe-backend,flashinfer_cutlass],env:{{MOCK_PACE:{pace}}}}}"
+    said = tune_command(MOE, [lever], "--moe-backend triton")
+    assert script() == kept and "Triton forced" not in said
+
+
+def test_a_lever_stays_when_a_failed_table_rules_the_folder_out(tune_command, monkeypatch):
+    def without_the_experts_lora(*arguments):
+        stage, commands = tune_tables(*arguments)
+        return stage, [[t._replace(runs=[]) if t.requirement.adapts_experts else t for t in own] for own in commands]
+
+    monkeypatch.setattr("kexp.tuning.pipeline.tune_tables", without_the_experts_lora)
+    said = tune_command(MOE, ["mine.flags=[--pace-a,0.5]"], "--enable-lora")
+    assert "Do not use this one" in said and script() == ([], "--enable-lora --pace-a 0.5")
 
 
 def test_a_race_with_random_weights_prints_one_start_line_that_is_safe_to_paste(tune):
