@@ -116,10 +116,16 @@ def test_ctrl_c_leaves_no_process_of_the_program():
     ("inner", "wrapper"),
     [
         ("train()", "{} | grep -v noise"),
+        ("train()", '{} | {{ while read line; do echo "$line"; done; touch piped; }}'),
         ("train()", '{} & trap "kill $!" TERM; wait'),
         ("step(); rank = multiprocessing.Process(target=train); rank.start(); rank.join()", "{}"),
     ],
-    ids=["a filter that buffers", "a script that forwards signals", "a parent that tries a step"],
+    ids=[
+        "a filter that buffers",
+        "a script that reads it",
+        "a script that forwards signals",
+        "a parent that tries a step",
+    ],
 )
 def test_nothing_goes_on_with_a_run_that_was_cut_short(inner, wrapper):
     Path("train.py").write_text(

@@ -28,6 +28,7 @@ MICRO_BATCHES = 8  # until the first optimizer step, so many backward passes may
 MOST_LAUNCHES = 20_000
 STALL = 3  # a step that takes this many times the median has compiled, evaluated or saved something
 POLL_S = 0.1
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 
 
 class ProgramError(KexpError):
@@ -143,11 +144,12 @@ def _wait(keeper: HelperProcess, folder: Path, deadline: float) -> int | None:
 def _cut_off(keeper: HelperProcess, folder: Path) -> None:
     """Kills the processes that were stopped, and before them all that wait for another, which may catch a SIGTERM.
 
-    A filter on the program's output is left, and has a moment to write what it holds.
+    A filter on the program's output is left, and has a moment to write what it holds, unless it is a part of a script.
     """
     for process in psutil.Process(keeper.pid).children(recursive=True):  # parents come first
         with suppress(psutil.Error):
-            if process.children() or process_file(folder, RECORDS, process.pid).exists():
+            is_shell = Path(process.exe()).name in SHELLS
+            if is_shell or process.children() or process_file(folder, RECORDS, process.pid).exists():
                 process.kill()
     keeper.connection.poll(LAST_LINES_S)
 
