@@ -81,17 +81,18 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
     group, live = lever.text("group"), lever.text("live")
     given = {one: _given(line, one.removeprefix(GIVEN)) for one in when.names if one.startswith(GIVEN)}
     when.check_names(facts | given)
-    if not when.holds(facts | given):
-        return
     for value in [True] if lever.get("values") is None else lever.sequence("values"):
         known = {"value": _text(value), "tp": str(facts["tp"]), "streams": str(facts["streams"])}
         flags = tuple(fill_in(word, known) for word in words)
         env = {variable: fill_in(own, known) for variable, own in variables.items()}
-        if _is_secret(known["value"], [*(f"{variable}={own}" for variable, own in env.items()), *flags]):
+        # A run stores every lever, so this goes for one that does not apply too.
+        if _would_be_masked(known["value"], [*(f"{variable}={own}" for variable, own in env.items()), *flags]):
             raise InputError(
                 f"{lever.name('values')} name the trials in every report, so none may be a secret or an interpolation. "
                 "Put that into flags or env."
             )
+        if not when.holds(facts | given):
+            continue
         label = name if value is True else f"{name}_{known['value']}" if group else known["value"]
         if line.has(*flags):  # a knob with the command's own flags would stand for today's server
             flags = ()
@@ -101,8 +102,8 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
             yield Move(group or name, unquote(label), edit, lever.number("lossy"), limits)
 
 
-def _is_secret(value: str, words: Sequence[str]) -> bool:
-    return "${" in value or str(secrets.mask_words(words)).count(value) < str(words).count(value)
+def _would_be_masked(value: str, words: Sequence[str]) -> bool:
+    return "${" in value or " ".join(secrets.mask_words(words)).count(value) < " ".join(words).count(value)
 
 
 def _variables(env: Fields) -> dict[str, str]:

@@ -291,6 +291,8 @@ def test_a_levers_secrets_are_not_stored(tune, monkeypatch):
     [
         '{flags:[--hf-token,"{value}"],values:[made-up-1]}',
         '{env:{DB_PASSWORD:"{value}"},values:[made-up-2]}',
+        '{env:{DB_PASSWORD:"{value}"},values:[made-up-2],when:false}',
+        r"""{env:{DB_PASSWORD:"{value}"},values:['made-up\1x']}""",
         '{flags:[--login,"{value}"],values:["Bearer made-up-3"]}',
     ],
 )
@@ -300,6 +302,17 @@ def test_a_secret_cannot_name_a_trial(cli, lever):
         "tune", "--hardware", "cpu", "out=out", f"engine.levers.mine={lever}", "--", "vllm", "serve", "m", expect=2
     )
     assert "none may be a secret" in said.stderr and "made-up" not in said.stdout + said.stderr
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "word", ["engine.knobs.login={flags:{no:[],yes:[]},implies:{yes:{tok:made-up-1}}}", "space.knobs.tok=[made-up-2]"]
+)
+def test_a_secret_cannot_be_a_knobs_value(cli, word):
+    write_json("m/config.json", **LLAMA)
+    serving = ("engine=vllm", "model.config=m", "workload.samples=2", "hardware=cpu", "out=out", QUIET)
+    said = cli("run", *serving, "engine.knobs.tok={env:HF_TOKEN}", word, expect=2)
+    assert "the knob tok sets HF_TOKEN" in said.stderr and "made-up" not in said.stdout + said.stderr
     assert not [path for path in Path().rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
 
 

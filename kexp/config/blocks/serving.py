@@ -11,7 +11,7 @@ from typing import Any
 
 from kexp.bench.serving.command import PLACEHOLDERS, given_value, lacks_tokenizer, lacks_weights, own_line
 from kexp.bench.serving.requests import FIRST_ID, SALT, make_requests
-from kexp.core import events
+from kexp.core import events, secrets
 from kexp.core.constraints import Constraint
 from kexp.core.errors import InputError, NotApplicableError, near_miss, suggest
 from kexp.core.experiment import Experiment
@@ -163,6 +163,7 @@ def check_serving(experiment: Experiment, root: Fields) -> None:
                 raise loads.refuse("rate", "a number above 0, or max")
             loads.number("rate")
     engine, module = experiment.serving.engine, root.section("engine").text("needs")
+    _refuse_secret_values(engine, experiment.space.knobs)
     if (line := own_line(engine)).syntax.engine:
         servers.require_startable(line)
         if replaced := servers.other_address(line):
@@ -174,6 +175,17 @@ def check_serving(experiment: Experiment, root: Fields) -> None:
         raise NotApplicableError(
             f"engine={engine.name} needs {module or engine.command[0]}, which is not installed {where}"
         )
+
+
+def _refuse_secret_values(engine: Engine, knobs: Mapping[str, Sequence[Any]]) -> None:
+    implied = (item for rule in engine.knobs.values() for own in rule.implies.values() for item in own.items())
+    listed = ((name, value) for name, values in knobs.items() for value in values)
+    for name, value in (*implied, *listed):
+        if (rule := engine.knobs.get(name)) and secrets.is_secret(rule.env or rule.flag or "", str(value)):
+            raise InputError(
+                f"the knob {name} sets {rule.env or rule.flag}, and every record has its values. "
+                "Give a secret as ${oc.env:NAME}, or put it into engine.env or engine.args."
+            )
 
 
 def _is_installed(engine: Engine, module: str | None) -> bool:
