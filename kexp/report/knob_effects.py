@@ -64,11 +64,19 @@ def _slowdowns(knob: str, times: Mapping[Config, Mapping[Case, float]]) -> list[
     matched: dict[Config, list[Config]] = defaultdict(list)
     for config in (config for config in times if knob in config):
         matched[Point({name: value for name, value in config.items() if name != knob})].append(config)
-    ratios: dict[tuple[bool, Any], list[float]] = defaultdict(list)
-    for configs in (configs for configs in matched.values() if len(configs) > 1):
+    ratios: dict[tuple[bool, Any], dict[Config, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for others, configs in matched.items():
         for value, ratio in _over_the_best({typed(config[knob]): times[config] for config in configs}):
-            ratios[value].append(ratio)
-    return _best_first((value, _trimmed(own)) for (_, value), own in ratios.items() if len(own) >= MIN_COMPARISONS)
+            ratios[value][others].append(ratio)
+    compared = ((value, _comparisons(list(own.values()))) for (_, value), own in ratios.items())
+    return _best_first((value, _trimmed(own)) for value, own in compared if len(own) >= MIN_COMPARISONS)
+
+
+def _comparisons(by_config: Sequence[Sequence[float]]) -> list[float]:
+    """Counts each config once if there are enough, so that one which spills on all its cases is trimmed as one."""
+    if len(by_config) >= MIN_COMPARISONS:
+        return list(map(geometric_mean, by_config))
+    return [ratio for ratios in by_config for ratio in ratios]
 
 
 def _branch_slowdowns(branches: Mapping[Any, Sequence[Trial]]) -> list[tuple[Any, float]]:

@@ -73,6 +73,13 @@ def test_a_search_of_mixtral_blames_the_knob_that_the_whole_recording_does(cli):
     assert knob_effects(searched)[0].knob == knob_effects(whole)[0].knob == "BLOCK_SIZE_M"
 
 
+def test_one_config_that_is_slow_on_every_case_is_no_effect(cli):
+    points = product(range(1, 6), (1, 2, 3, 4), (4, 8))
+    rows = [(n, block, warps, "ok", 70 if (block, warps) == (4, 4) else 10) for n, block, warps in points]
+    effects = knob_effects(replayed(cli, "case.n,config.block,config.warps,status,time_us", rows))
+    assert {effect.knob: effect.size for effect in effects}["warps"] == pytest.approx(1)
+
+
 def test_one_slow_trial_is_no_effect(cli):
     rows = [(1, mode, size, "ok", 197 if (mode, size) == ("a", 1) else 100) for mode in "ab" for size in (1, 2)]
     run = replayed(cli, "case.n,config.mode,config.size,status,time_us", rows)
