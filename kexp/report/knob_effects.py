@@ -65,7 +65,7 @@ def _slowdowns(knob: str, times: Mapping[Config, Mapping[Case, float]]) -> list[
     for config in (config for config in times if knob in config):
         matched[Point({name: value for name, value in config.items() if name != knob})].append(config)
     ratios: dict[tuple[bool, Any], dict[Config, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for others, configs in matched.items():
+    for others, configs in (group for group in matched.items() if len(group[1]) > 1):
         for value, ratio in _over_the_best({typed(config[knob]): times[config] for config in configs}):
             ratios[value][others].append(ratio)
     compared = ((value, _comparisons(list(own.values()))) for (_, value), own in ratios.items())

@@ -138,8 +138,8 @@ class StoppingRule:
         return len(self._logs) - start, float(1 - math.exp(-_table_loss(losses[:start])))
 
     def _seeds_hold(self, losses: np.ndarray) -> bool:
-        left = losses[: len(self._given)].min(axis=0, initial=np.inf)
-        return bool(self._has_seeds and left.mean() < SEEDS_HOLD and left.max() < WORTHWHILE_ALONE)
+        given = losses[: len(self._given)]
+        return self._has_seeds and _table_loss(given) < SEEDS_HOLD and given.min(axis=0).max() < WORTHWHILE_ALONE
 
     def _last_gain(self, losses: np.ndarray) -> int:
         """Returns how many configs it took to come near the present table, and at least the given ones."""

@@ -81,6 +81,7 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
     group, live = lever.text("group"), lever.text("live")
     given = {one: _given(line, one.removeprefix(GIVEN)) for one in when.names if one.startswith(GIVEN)}
     when.check_names(facts | given)
+    applies = when.holds(facts | given)
     for value in [True] if lever.get("values") is None else lever.sequence("values"):
         known = {"value": _text(value), "tp": str(facts["tp"]), "streams": str(facts["streams"])}
         flags = tuple(fill_in(word, known) for word in words)
@@ -91,7 +92,7 @@ def _moves(name: str, lever: Fields, facts: dict[str, Any], line: CommandLine) -
                 f"{lever.name('values')} name the trials in every report, so none may be a secret or an interpolation. "
                 "Put that into flags or env."
             )
-        if not when.holds(facts | given):
+        if not applies:
             continue
         label = name if value is True else f"{name}_{known['value']}" if group else known["value"]
         if line.has(*flags):  # a knob with the command's own flags would stand for today's server

@@ -37,7 +37,7 @@ def _tune(request: TuneRequest) -> BatchResult:
     moves = [move for move in possible if request.lossy or not move.lossy]
     hint = list(report.lossy_hint([move for move in possible if move not in moves]))
     planned = show([*report.plan(request, requirements, moves), *hint])
-    tunable = [one for one in requirements if one.experiment]
+    tunable = request.tunable
     is_dry_run = request.overrides.is_set_to("dry_run", True)
     if request.is_own_command and not (tunable or moves or request.only_plan or is_dry_run):
         events.result(f"{script.write_script(request.to, request.line, ())} is your own command.")
@@ -96,14 +96,14 @@ def _wanted(request: TuneRequest, found: Found) -> tuple[Wanted, Wanted]:
     Such a win may not last through the race, and must not take the gain of the tables with it.
     """
     if not found.chosen:
-        return Wanted(request, [one for one in request.requirements if one.experiment]), Wanted(request, [])
+        return Wanted(request, request.tunable), Wanted(request, [])
     changed = request.with_edits([move.edit for move in found.chosen])
-    read = [one for one in request.requirements if one.experiment and one.usage.used is Used.YES]
+    read = [one for one in request.tunable if one.usage.used is Used.YES]
     # To force Triton where today's command runs it would only undo a move.
     on_triton = {one.layers for one in read}
-    own = [one for one in changed.requirements if one.usage.used is Used.YES or one.layers not in on_triton]
+    own = [one for one in changed.tunable if one.usage.used is Used.YES or one.layers not in on_triton]
     is_narrow = found.gain < UNMEASURED_STARTS
-    return Wanted(changed, [one for one in own if one.experiment]), Wanted(request, read if is_narrow else [])
+    return Wanted(changed, own), Wanted(request, read if is_narrow else [])
 
 
 def _export(request: TuneRequest, tables: Sequence[TunedTable]) -> Sequence[Block]:

@@ -193,6 +193,10 @@ class TuneRequest:
     def requirements(self) -> list[TableRequirement]:
         return table_requirements(self.served)
 
+    @property
+    def tunable(self) -> list[TableRequirement]:
+        return [one for one in self.requirements if one.experiment]
+
     @cached_property
     def served(self) -> ServedModel:
         settings, engine, triton = self.settings, self.engine, version("triton").partition("+")[0]

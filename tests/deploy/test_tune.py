@@ -144,11 +144,11 @@ def test_a_servers_own_command_is_raced_and_handed_back(tune, cli, engine_source
 def tune_command(tune, cli, engine_source):
     """`kexp tune -- vllm serve`, with the shipped levers that apply on a CPU, less one that always would."""
 
-    def call(config, levers, flags="", expect=0):
+    def call(config, levers, flags=""):
         write_json("model/config.json", **config)
         words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
         words += ("workload.output_len=16", *(f"engine.levers.{one}" for one in ("long_steps=null", *levers)))
-        return cli("tune", *words, "--", "venv/bin/vllm", "serve", "model", *flags.split(), expect=expect).stdout
+        return cli("tune", *words, "--", "venv/bin/vllm", "serve", "model", *flags.split()).stdout
 
     return call
 
@@ -156,7 +156,8 @@ def tune_command(tune, cli, engine_source):
 def script():
     """The variables that serve.sh sets for vLLM, and its flags."""
     text = Path("tuned/serve.sh").read_text()
-    return re.findall(r"^export (VLLM\w+)", text, re.MULTILINE), text.partition("serve model")[2][:-5].strip()
+    (flags,) = re.findall(r'serve model (.*) "\$@"$', text)
+    return re.findall(r"^export (VLLM\w+)", text, re.MULTILINE), flags
 
 
 def test_the_tables_are_those_of_the_command_that_won_the_search(tune_command):
