@@ -6,8 +6,11 @@ A tensor is a view of a numbered block, which is all the memory behind it. That 
 import dataclasses
 import importlib
 import math
+import sys
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from enum import Enum
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,18 +21,22 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kexp.backends.triton.kernels import KernelName, layers_of, name_of
 from kexp.capture.store import NotReplayableError
+from kexp.core.errors import InputError
 
 
 class Encoder:
     def __init__(self) -> None:
         self.blocks: dict[str, Tensor] = {}
         """Each block's bytes, still where the program has them."""
-        self.functions: list[KernelName] = []
+        self.names: list[KernelName] = []
+        """The Triton functions and the classes that a replay must import."""
         self._numbers: dict[tuple[torch.device, int], str] = {}
 
     def encode(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
             return value
+        if isinstance(value, Enum):
+            return self._member(value)
         if isinstance(value, float):
             return {"float": repr(float(value))}
         if isinstance(value, Tensor):
@@ -47,12 +54,19 @@ class Encoder:
         if isinstance(value, torch.dtype):
             return {"torch_dtype": _dtype_name(value)}
         if layers_of(value) and (name := name_of(value)):
-            self.functions.append(name)
+            self.names.append(name)
             return {"function": target_of(name)}
         raise NotReplayableError(f"kexp cannot save a {type(value).__module__}.{type(value).__qualname__}")
 
     def block_of(self, tensor: Tensor) -> str:
         return self._numbers.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), str(len(self._numbers)))
+
+    def _member(self, member: Enum) -> dict[str, Any]:
+        name = KernelName(sys.modules[type(member).__module__], type(member).__qualname__)
+        if "<locals>" in name.attribute:
+            raise NotReplayableError(f"no module has {name.attribute} by name, so another process cannot find it")
+        self.names.append(name)
+        return {"enum": target_of(name), "value": self.encode(member.value)}
 
     def _tensor(self, tensor: Tensor) -> dict[str, Any]:
         storage, number = tensor.untyped_storage(), self.block_of(tensor)
@@ -90,9 +104,17 @@ def decode(value: Any, blocks: Mapping[str, Tensor]) -> Any:
         case {"torch_dtype": name}:
             return getattr(torch, name)
         case {"function": target}:
-            module, _, name = target.rpartition(":")
-            return getattr(importlib.import_module(module), name)
+            return _imported(target)
+        case {"enum": target, "value": inner}:
+            if not (isinstance(kind := _imported(target), type) and issubclass(kind, Enum)):
+                raise InputError(f"{target} is no longer an enum. Capture again.")
+            return kind(decode(inner, blocks))
     return value
+
+
+def _imported(target: str) -> Any:
+    module, _, name = target.rpartition(":")
+    return attrgetter(name)(importlib.import_module(module))
 
 
 def tensors_of(value: Any) -> Iterator[Tensor]:

@@ -63,7 +63,7 @@ class Copy:
         self._arguments = {key: encoder.encode(value) for key, value in self._given.items()}
         if holder := _holding_addresses(self._given, self._hook.function):
             raise NotReplayableError(f"{holder} holds raw pointers, which mean nothing in another process")
-        self._modules, self._largest = [self._name, *encoder.functions], _largest_integers(self._hook, self._given)
+        self._modules, self._largest = [self._name, *encoder.names], _largest_integers(self._hook, self._given)
         self._views: dict[str, list[tuple[str, Tensor]]] = {number: [] for number in encoder.blocks}
         """Each block's tensors, with the names of their arguments."""
         for name, value in self._given.items():

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from kexp.backends.triton.hook import DEFAULT_OPTIONS, INTERPRETER, Choice, KernelCall, LaunchHook
 from kexp.backends.triton.kernels import DTYPES, Arguments, key_value, layers_of, source_hash
@@ -50,6 +50,10 @@ class LaunchRequest:
         self.bases = [self.given | own for own in self.allowed] or [self.given]
         """The arguments that it could get unpinned: the launcher's, with each config that the autotuner allows."""
         self._follows: dict[str, bool] = {}
+        self.has_read_sizes = False
+        """Whether a decision has followed from the sizes, and so holds only for these."""
+        self.has_compared_sizes = False
+        """Whether it has asked if they are those of a check. It then holds for all sizes that get the same answer."""
 
     @property
     def has_read_grid(self) -> bool:
@@ -60,10 +64,20 @@ class LaunchRequest:
     def sizes(self) -> Point:
         return sizes_of(self.hook, self.call.arguments)
 
-    @property
-    def has_read_sizes(self) -> bool:
-        """Whether a decision has looked at the sizes, and so holds only for these."""
-        return "sizes" in vars(self)
+    def is_as_checked(self, record: Record) -> bool:
+        self.has_compared_sizes = True
+        return bool(self.sizes == record["sizes"])
+
+    def derives_the_same(self, choice: Choice, record: Record) -> bool:
+        """Whether heuristics give this launch the constants that they gave the one that was checked."""
+        if self._heuristics_are_blind or self.is_as_checked(record):
+            return True
+        hook, present, self.has_read_sizes = self.hook, {**self.call.arguments, **choice.values}, True
+        with suppress(Exception):  # a heuristic that reads a tensor's values cannot be asked about the checked launch
+            checked = {name: _resized(value, record["sizes"].get(name)) for name, value in present.items()}
+            first, second = hook.with_heuristics(present), hook.with_heuristics(checked | choice.values)
+            return all(first[name] == second[name] for name in hook.heuristics)
+        return False
 
     def changes(self, choice: Choice) -> Iterator[tuple[Arguments, set[str]]]:
         """Yields each base that the choice may stand for, with the knobs in which it differs, other than mere options.
@@ -94,7 +108,7 @@ class LaunchRequest:
             is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ())
             if is_any_size and (not over_grid or self._grid_fits(knob, value)):
                 return True
-            return value in record.get("same_launch", {}).get(knob, ()) and self.sizes == record["sizes"]
+            return value in record.get("same_launch", {}).get(knob, ()) and self.is_as_checked(record)
 
         # All its tiles are held against one config of the author's, whose knobs may have to stay in proportion.
         pairs = self.changes(choice)
@@ -172,7 +186,8 @@ class LaunchRequest:
         grid, finest = self._grid({knob: value}), self._grid({knob: 1})
         if value >= min(base[knob] for base in self.bases) or not (grid and finest) or grid[1:] == finest[1:]:
             return True
-        return bool(self.sizes) and max(grid[1:]) <= MOST_PROGRAMS  # reading the sizes ties the decision to them
+        self.has_read_sizes = True
+        return max(grid[1:]) <= MOST_PROGRAMS
 
     def _grid_follows(self, knob: str) -> bool:
         """It does not where the launcher has worked out the grid from its own value of the knob."""
@@ -188,10 +203,32 @@ class LaunchRequest:
 
     def _derived(self, values: Mapping[str, Any]) -> list[Any] | None:
         """Returns what heuristics make of the knobs, other than flags. The reading of the source does not follow it."""
+        self.has_read_sizes |= not self._heuristics_are_blind
         with suppress(Exception):
             derived = self.hook.with_heuristics({**self.bases[0], **values})
             return [derived[name] for name in self.hook.heuristics if type(derived[name]) is not bool]
         return None
+
+    @cached_property
+    def _heuristics_are_blind(self) -> bool:
+        """Whether they read only the launcher's constants, and ask of the rest only whether it is None."""
+        hook, knobs = self.hook, {*OPTIONS, *(knob for own in self.allowed for knob in own)}
+        sealed = {
+            name: value if value is None or name in hook.constants else _Sealed() for name, value in self.given.items()
+        }
+        with suppress(Exception):
+            derived = hook.with_heuristics(sealed | dict.fromkeys(knobs, _Sealed()))
+            return all(isinstance(derived[name], int | float | str | None) for name in hook.heuristics)
+        return False
+
+
+class _Sealed:
+    """Stands for a value, and raises at any use of it other than `is`."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError
+
+    __getattribute__ = __eq__ = __bool__ = __repr__ = _refuse
 
 
 class Grounds:
@@ -218,7 +255,7 @@ class Grounds:
         if any(changed and changed <= self._vouched for _, changed in request.changes(choice)):
             return None
         reason = "it was checked only with other constants"
-        for entry, record in self._checks_of(config):
+        for entry, record in (check for check in self._checks if check[0].config == config):
             if self._is_same_binary(request, choice, entry, record):
                 if not (knobs := request.unproven(choice, record, self._vouched)):
                     return None
@@ -249,12 +286,19 @@ class Grounds:
             here = sys.modules["torch"].cuda.get_device_name()
         return None if facts.get("architecture", facts.get("device")) == here else "architecture"
 
-    def _checks_of(self, config: Config) -> Iterator[tuple[Entry, Record]]:
-        """Yields each entry that has this config, once with each launch on which it was checked."""
-        for entry in (entry for entry in self._table.entries if entry.config == config):
-            figures = self._table.figures.get(entry.case, {})
-            for record in (figures.get("launch", {}), *figures.get("other_launches", ())):
-                yield entry, freeze(record)
+    @cached_property
+    def checked_sizes(self) -> set[Point]:
+        return {record["sizes"] for _, record in self._checks if record}
+
+    @cached_property
+    def _checks(self) -> list[tuple[Entry, Record]]:
+        """Each entry, once with each launch on which it was checked."""
+        figures = ((entry, self._table.figures.get(entry.case, {})) for entry in self._table.entries)
+        return [
+            (entry, freeze(record))
+            for entry, own in figures
+            for record in (own.get("launch", {}), *own.get("other_launches", ()))
+        ]
 
     def _is_same_binary(self, request: LaunchRequest, choice: Choice, entry: Entry, record: Record) -> bool:
         hook = self._hook
@@ -264,16 +308,8 @@ class Grounds:
         if not record:  # such a table knows only the constants that are among its axes
             known = {name: repr(value) for name, value in entry.case.items()}
             return not hook.heuristics and all(known.get(name) == now[name] for name in now if name in hook.constants)
-        if now != {name: text for name, text in record["constants"].items() if name not in entry.config}:
-            return False
-        if not hook.heuristics or request.sizes == record["sizes"]:
-            return True
-        present = {**request.call.arguments, **choice.values}
-        with suppress(Exception):  # a heuristic that reads a tensor's values cannot be asked about the checked launch
-            checked = {name: _resized(value, record["sizes"].get(name)) for name, value in present.items()}
-            first, second = hook.with_heuristics(present), hook.with_heuristics(checked | choice.values)
-            return all(first[name] == second[name] for name in hook.heuristics)
-        return False
+        then = {name: text for name, text in record["constants"].items() if name not in entry.config}
+        return now == then and request.derives_the_same(choice, record)
 
 
 def _divides(tile: Any, own: Any) -> bool:

@@ -1,6 +1,7 @@
 """Pins one Triton kernel to a table. A launch that no entry may serve goes on as it would with no pin."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kexp.backends.triton import dynamo
@@ -44,7 +45,10 @@ class Pin:
         self._hook, self._table, self._read_case, self._on_miss = hook, table.for_a_pin(), case, on_miss
         self._grounds, self._axes = Grounds(hook, table), [axis for axis in table.axes if axis != DTYPES]
         knobs = (knob for entry in table.entries for knob in entry.config)
-        self._deciding = {"warmup", *self._axes, *knobs, *hook.constants, *getattr(hook.autotuner, "keys", ())}
+        fixed = {"warmup", *knobs, *hook.constants, *getattr(hook.autotuner, "keys", ())}
+        self._deciding = {*fixed, *self._axes}
+        # A count of tokens is new at each step, and a choice costs thirty launches. A pruner may read any size.
+        self._ranges = {axis: table.ranges_of(axis) for axis in self._axes if axis not in fixed and not hook.autotuner}
         self._forms: dict[object, tuple[KeyReader, dict[object, Route]]] = {}
         """The routes of each form of call: so many arguments by position, and these keywords in this order."""
         self._finer_routes: dict[object, Route] = {}
@@ -114,12 +118,12 @@ class Pin:
             choice = self._choose(request, self._case_values(call.arguments), unfit)
         route = pinned_route(hook, call, choice, again) if choice else unpinned_route(hook, again)
         if (form := (len(call.args), *call.kwargs)) not in self._forms:
-            self._forms[form] = key_reader(hook, call, self._deciding), {}
+            self._forms[form] = key_reader(hook, call, self._deciding, self._ranges), {}
         read_key, routes = self._forms[form]
         key = read_key(call.args, call.kwargs)
         has_descriptor = any(hasattr(value, "block_shape") for value in call.arguments.values())
-        if request.has_read_sizes or self._read_case or has_descriptor:
-            route = self._by_finer_key((form, key), call, route, self._sizes_and_case)
+        if request.has_read_sizes or request.has_compared_sizes or self._read_case or has_descriptor:
+            route = self._by_finer_key((form, key), call, route, partial(self._sizes_and_case, request.has_read_sizes))
         elif request.has_read_grid:
             route = self._by_finer_key((form, key), call, route, lambda *_: None)
         _keep(routes, key, route)
@@ -141,10 +145,14 @@ class Pin:
         _keep(self._finer_routes, finer_key(call.args, call.kwargs), route)
         return finer_route
 
-    def _sizes_and_case(self, args: Sequence[Any], kwargs: Arguments) -> object:
+    def _sizes_and_case(self, any_size_matters: bool, args: Sequence[Any], kwargs: Arguments) -> object:
         arguments = self._hook.call(args, kwargs).arguments
-        case = self._read_case(arguments).values() if self._read_case else ()
-        return *sizes_of(self._hook, arguments).values(), *case, *map(dtype_of, arguments.values())
+        sizes, case = sizes_of(self._hook, arguments), self._read_case(arguments) if self._read_case else {}
+        return (
+            sizes if any_size_matters or sizes in self._grounds.checked_sizes else None,
+            *(self._ranges[axis](value) if axis in self._ranges else value for axis, value in case.items()),
+            *map(dtype_of, arguments.values()),
+        )
 
     def _choose(self, request: LaunchRequest, values: Arguments, unfit: Collection[Config] = ()) -> Choice | None:
         """`values` are those of the table's axes, which under torch.compile may stand for a range of sizes."""

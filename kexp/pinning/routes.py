@@ -4,7 +4,7 @@ A route is a function that sends on every launch with one key. Loops over the ar
 code is generated for each way of calling a kernel, as Triton does for itself, and arguments go on by position.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kexp.backends.triton.hook import CONFIG_OPTIONS, Choice, KernelCall, LaunchHook
@@ -14,16 +14,20 @@ from kexp.backends.triton.watching import OWN_RUNS
 Route = Callable[[Sequence[Any], Arguments], Any]
 """It takes a launch's positional arguments and its keywords."""
 KeyReader = Callable[[Sequence[Any], Arguments], object]
+Ranges = Mapping[str, Callable[[Any], object]]
+"""For each axis on which a range of sizes gets one route: the function that names a size's range."""
 
 
-def key_reader(hook: LaunchHook, call: KernelCall, deciding: Collection[str]) -> KeyReader:
+def key_reader(hook: LaunchHook, call: KernelCall, deciding: Collection[str], ranges: Ranges) -> KeyReader:
     """Returns a function for launches of this form. It reads the deciding values, and the others' dtypes or types."""
-    parts = (
-        source if name in deciding else f"getattr(value := {source}, 'dtype', None) or value.__class__"
-        for name, source in _sources(hook, call).items()
-        if name != "grid"
-    )
-    reader: KeyReader = eval(f"lambda args, kwargs: ({''.join(f'{part}, ' for part in parts)})", {})
+
+    def part(name: str, source: str) -> str:
+        if name not in deciding:
+            return f"getattr(value := {source}, 'dtype', None) or value.__class__"
+        return f"ranges[{name!r}]({source})" if name in ranges else source
+
+    parts = "".join(f"{part(name, source)}, " for name, source in _sources(hook, call).items() if name != "grid")
+    reader: KeyReader = eval(f"lambda args, kwargs: ({parts})", {"ranges": ranges})
     return reader
 
 

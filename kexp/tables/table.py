@@ -2,6 +2,7 @@
 
 import math
 import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from enum import StrEnum
@@ -146,6 +147,23 @@ class Table:
     def key_for(self, axis: str, value: Any, among: Sequence[Entry]) -> list[Any]:
         """Returns the key among these entries that the axis's rule picks for the value, as a list of one or none."""
         return _keys_in_order(list(distinct(entry.case[axis] for entry in among)), self.axes[axis], value)[:1]
+
+    def ranges_of(self, axis: str) -> Callable[[Any], object]:
+        """Returns a function with the same result for any two values that no lookup can tell apart on this axis.
+
+        The keys' order by nearness changes only at a key, or half way between two. A constraint may tell any values.
+        """
+        if any(axis in constraint.names for constraint in self.constraints):
+            return lambda value: value
+        cases = (*(entry.case for entry in self.entries), *self.failures)
+        keys = {case[axis] for case in cases if isinstance(case[axis], int | float)}
+        edges = sorted({one + other for one in keys for other in keys})  # doubled, so that integers stay exact
+
+        @lru_cache(CACHE_SIZE, typed=True)
+        def range_of(value: Any) -> object:
+            return (bisect_left(edges, 2 * value), bisect_right(edges, 2 * value)) if type(value) is int else value
+
+        return range_of
 
     def warn_or_raise(self, topic: str, message: str) -> None:
         """Warns once for each topic, or raises in strict mode."""

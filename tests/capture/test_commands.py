@@ -86,6 +86,8 @@ def test_launches_that_are_hard_to_replay(cli):
     summary = cli("run", "captured", "out=tuned", *ON_CPU, OWN_ONLY, "timing.rounds=2").stdout
     assert statuses("one_block") == {16: "ok", 8: "wrong", 32: "ok"}
     assert statuses("past_its_view") == {16: "ok", 8: "wrong"}
+    (by_mode,) = table("tuned/by_mode")["entries"]
+    assert by_mode["case"] == {"SIGN": 200, "ROUNDING": "Rounding.UP", "FLAGS": 10, "dtypes": "fp32"}
     assert statuses("aliased") == {8: "ok", 16: "ok"}
     assert statuses("with_scratch") == {4: "ok", 8: "ok", 16: "wrong", 32: "wrong"}
     errors = " ".join(trial.get("error", "") for trial in trials("tuned/with_scratch"))

@@ -1,6 +1,9 @@
 """A program with no main guard, whose launches are hard to capture in one way each."""
 
 import collections
+import enum
+import http
+import re
 import sys
 
 import torch
@@ -78,6 +81,15 @@ def row_sum(x, out, n, BLOCK: tl.constexpr):
     tl.store(out + 1, BLOCK * 0.0)
 
 
+class Rounding(enum.Enum):
+    UP = "up"
+
+
+@triton.jit
+def by_mode(out, SIGN: tl.constexpr, ROUNDING: tl.constexpr, FLAGS: tl.constexpr):
+    tl.store(out, SIGN + FLAGS + (ROUNDING.name == "UP"))
+
+
 def made_here():
     @autotune(8, 16)
     @triton.jit
@@ -97,6 +109,8 @@ aliased[(1,)]((x[:8], x[8:]), Span(1, 5), 4, float("inf"), tl.float32, negated)
 assert x[9] == -1
 through_pointers[(1,)](torch.tensor([x.data_ptr()], device=DEVICE), 1)
 assert x[0] == 7
+by_mode[(1,)](x, http.HTTPStatus.OK, Rounding.UP, re.IGNORECASE | re.MULTILINE)
+assert x[0] == 211
 made_here()[(1,)](x, 1)
 assert x[0] == 5
 launch("described", torch.ones(16, 32, device=DEVICE))

@@ -1,5 +1,6 @@
 """Each ground on which a config may serve a launch, and each thing that takes the ground away."""
 
+import random
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ from kexp.backends.triton.hook import LaunchHook
 from kexp.core.constraints import Constraint
 from kexp.core.point import Point, point
 from kexp.pinning.grounds import LaunchRequest
+from kexp.pinning.kernel import Pin
 from kexp.tables.table import Entry, Rule, Table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -262,3 +264,64 @@ def test_a_config_is_held_only_against_those_with_the_hook_that_it_gets():
     launch = {"CHUNK": 64, "BLOCK": 16, "num_warps": 8}, torch.ones(256)
     assert not unproven(kernel(None), *launch)
     assert unproven(kernel(lambda given: given["x"].zero_()), *launch) == {"CHUNK"}
+
+
+def marks_its_block(x, n, FACTOR: tl.constexpr, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
+    tl.store(x, BLOCK)
+
+
+def blocks_and_choices(kernel, table, sizes):
+    """Returns the block that each size gets from one pin, and how often the pin had to choose without an exact key."""
+    choices, blocks = [], []
+    Pin(LaunchHook(kernel), table, on_miss=lambda *miss: choices.append(miss)).install()
+    for n in sizes:
+        (x, n), named = arguments(kernel, n, grid=(1,))
+        kernel.run(x, n, **named)
+        blocks.append(int(x[0]))
+    return blocks, len(choices)
+
+
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("constraints", [(), ("BLOCK != 4 or n % 3 == 0",)])
+def test_a_range_of_sizes_shares_a_choice_and_each_gets_what_a_lookup_gives(rule, constraints):
+    entries = [Entry(Point(n=n), Point(BLOCK=block)) for n, block in {61: 8, 10: 2, 25: 4, 40: 32}.items()]
+    failures = {Point(n=33): [Point(BLOCK=4), Point(BLOCK=32)]}
+    rules = list(map(Constraint, constraints))
+    table = Table("test", {"n": rule}, entries, failures=failures, constraints=rules, default=Point(BLOCK=64))
+    sizes = random.Random(0).sample(range(1, 200), 199)
+    blocks, choices = blocks_and_choices(triton.jit(marks_its_block), table, sizes)
+    assert blocks == [table.lookup(n=n).config["BLOCK"] for n in sizes]
+    assert choices > 190 if constraints else choices < 30
+
+
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+def test_all_sizes_that_were_not_checked_share_a_miss():
+    kernel, misses = triton.jit(scale), []
+    Pin(LaunchHook(kernel), tuned(kernel, {"BLOCK": 8}), on_miss=lambda _, reason: misses.append(reason)).install()
+    (_, n), named = arguments(kernel, 100, grid=lambda meta: (32 // meta["BLOCK"] + 1,))
+    for length, scaled in {101: 48, 102: 48, 100: 40, 103: 48}.items():
+        kernel.run(x := torch.ones(length, device=DEVICE), n, **named)
+        assert (x == 2).sum() == scaled
+    assert len(misses) == 1
+
+
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+@pytest.mark.parametrize(
+    ("even", "is_blind"),
+    [
+        (lambda given: given["x"] is not None and given["FACTOR"] == 2, True),
+        (lambda given: given["n"] % 2 == 0, False),
+        (lambda given: given["n"] in (100, 102, 104), False),
+        (lambda given: isinstance(given["x"], torch.Tensor) and len(given["x"]) % 2 == 0, False),
+        (lambda given: given["num_warps"] != 8 or given["n"] % 2 == 0, False),
+    ],
+)
+def test_only_a_heuristic_that_can_see_a_size_needs_a_choice_for_each(even, is_blind):
+    kernel, reasons = triton.heuristics({"EVEN": even})(triton.jit(marks_its_block)), []
+    table = tuned(kernel, {"num_warps": 8})
+    Pin(LaunchHook(kernel), table, on_miss=lambda _, reason: reasons.append(reason)).install()
+    for n in (102, 103, 104):
+        (x, n), named = arguments(kernel, n)
+        kernel.run(x, n, num_warps=4, **named)
+    assert [reason is None for reason in reasons] == ([True] if is_blind else [True, False, True])

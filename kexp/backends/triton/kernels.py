@@ -6,6 +6,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
@@ -38,7 +39,7 @@ def dtypes_of(arguments: Arguments) -> str:
 def key_value(value: object) -> object:
     """Returns an argument as a table holds it, which is the same in every process."""
     if isinstance(value, int | float | str | None):
-        return value
+        return value.value if isinstance(value, Enum) else value
     if hasattr(value, "data_ptr"):
         return None
     return getattr(value, "__name__", None) if " at 0x" in str(value) else str(value)
