@@ -330,7 +330,9 @@ def _size(value: Any) -> Any:
         return tuple(value.shape), tuple(value.strides)
     if isinstance(value, tuple):
         return tuple(map(_size, value))
-    return value if isinstance(value, int) or type(value).__name__ == "SymInt" else None
+    if isinstance(value, int):
+        return key_value(value)
+    return value if type(value).__name__ == "SymInt" else None
 
 
 def _resized(value: Any, size: Any) -> Any:

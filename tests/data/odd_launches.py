@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import http
 import re
 import sys
 
@@ -81,6 +80,10 @@ def row_sum(x, out, n, BLOCK: tl.constexpr):
     tl.store(out + 1, BLOCK * 0.0)
 
 
+class Sign(enum.IntEnum):
+    PLUS = 200
+
+
 class Rounding(enum.Enum):
     UP = "up"
 
@@ -109,7 +112,7 @@ aliased[(1,)]((x[:8], x[8:]), Span(1, 5), 4, float("inf"), tl.float32, negated)
 assert x[9] == -1
 through_pointers[(1,)](torch.tensor([x.data_ptr()], device=DEVICE), 1)
 assert x[0] == 7
-by_mode[(1,)](x, http.HTTPStatus.OK, Rounding.UP, re.IGNORECASE | re.MULTILINE)
+by_mode[(1,)](x, Sign.PLUS, Rounding.UP, re.IGNORECASE | re.MULTILINE)
 assert x[0] == 211
 made_here()[(1,)](x, 1)
 assert x[0] == 5

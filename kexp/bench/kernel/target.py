@@ -121,7 +121,7 @@ class Target:
             facts = replace(facts, own=tuple(request.allowed))
         if self._derived:
             return self._with_derived(facts, request, record, self._derived)
-        scalars = {name: value for name, value in arguments.items() if isinstance(value, int | float | str)}
+        scalars = {name: key_value(value) for name, value in arguments.items() if isinstance(value, int | float | str)}
         widened = self._widened(list(request.allowed))
         users = widened if self.widens_space else self.users_configs
         excluded = self._excluded(request, record, users)
