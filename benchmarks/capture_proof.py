@@ -8,7 +8,8 @@ compiled    the same under torch.compile
 autotuner   the time of the gated delta rule's first step with Triton's autotuner alone
 
 The confirmation shares no code with kexp's profile: a GEMM is what aten's products launch, and a Triton kernel is what
-Triton's cache holds.
+Triton's cache holds. It has starts of its own. Where the host sets a step's time, that differs between any two starts,
+so kexp also reads those very starts.
 """
 
 import argparse
@@ -19,16 +20,22 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
+
+from kexp.capture.wrapper import wrapper_environment
+from kexp.probe.record import Beat, ProbeSettings
 
 PROGRAMS = Path(__file__).parents[1] / "experiments" / "capture"
 KEXP = [sys.executable, "-m", "kexp"]
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
-WARMUP, REPEATS = 3, 30
+WARMUP, REPEATS, STALL = 3, 30, 3
+SIDES = ("unpinned", "pinned")
 
 
-def kernel_times(steps, with_host=False):
-    """Returns each kernel's microseconds over these steps, the time that they span, and the profiler's events."""
+def traced(steps, with_host=False):
+    """Returns the kernels of these steps in their order, and all the profiler's events."""
     import torch
     from torch.profiler import ProfilerActivity, profile
 
@@ -37,11 +44,9 @@ def kernel_times(steps, with_host=False):
     with profile(activities=activities) as profiler:
         for step in steps:
             step()
-    device, times = torch.autograd.DeviceType.CUDA if on_gpu else torch.autograd.DeviceType.CPU, Counter()
+    device = torch.autograd.DeviceType.CUDA if on_gpu else torch.autograd.DeviceType.CPU
     kernels = [one for one in profiler.events() if one.device_type == device and not one.is_user_annotation]
-    for kernel in kernels:
-        times[kernel.name] += kernel.time_range.elapsed_us()
-    return times, max(k.time_range.end for k in kernels) - min(k.time_range.start for k in kernels), profiler.events()
+    return sorted(kernels, key=lambda one: one.time_range.start), profiler.events()
 
 
 def measure_delta(options):
@@ -56,55 +61,67 @@ def measure_delta(options):
         steps = [lambda data=data: program.step(program.fused, *data)] * REPEATS
         results = [step() for step in steps[:WARMUP]][-1]
         torch.save([one.flatten()[::61].float().cpu() for one in results], options.measure.with_suffix(f".{tokens}.pt"))
-        figures[tokens] = sum(kernel_times(steps)[0].values()) / REPEATS
+        figures[tokens] = sum(kernel.time_range.elapsed_us() for kernel in traced(steps)[0]) / REPEATS
     return figures
 
 
 def measure_hybrid(options):
-    """Times the steps that kexp does, once each batch has been seen, and tells the kernels apart by their origin."""
+    """Returns the microseconds of each kind of work in each step, by its number. Each batch is new, as in kexp."""
     import hybrid_lm as program
 
     settings = program.parse(arguments(options.cases[0]))
     step = program.trainer(settings)
     steps = [lambda number=number: step(number) for number in range(settings.steps)]
-    for one in steps:
+    for one in steps[:WARMUP]:
         one()
-    steps = steps[WARMUP:]
-    times, wall_us, _ = kernel_times(steps)
-    gemms = {k.name for event in kernel_times(steps, True)[2] if event.name in PRODUCTS for k in event.kernels}
+    kernels = traced(steps[WARMUP:])[0]
+    gemms = {k.name for event in traced(steps[WARMUP:], True)[1] if event.name in PRODUCTS for k in event.kernels}
     compiled = {path.stem for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.ttir")}
-    shares, triton = Counter(idle=1 - times.total() / wall_us), Counter()
-    for name, time_us in times.items():
-        kind = "inductor" if name.startswith("triton_") else "triton" if name in compiled else "other"
-        shares["gemm" if name in gemms and not name.startswith("Mem") else kind] += time_us / wall_us
-        if kind == "triton":
-            triton[re.sub(r"_\d+$", "", name)] += time_us
-    per_step = {"wall_us": wall_us / len(steps), "busy_us": times.total() / len(steps)}
-    return per_step | {"shares": shares, "triton": {name: us / triton.total() for name, us in triton.items()}}
+
+    def kind_of(name):
+        if name in gemms and not name.startswith("Mem"):
+            return "gemm"
+        return "inductor" if name.startswith("triton_") else "triton" if name in compiled else "other"
+
+    updates = [kernel.time_range.end for kernel in kernels if re.search("FusedAdam|_fused_adamw_", kernel.name)]
+    each, times, triton = len(updates) // len(steps[WARMUP:]), {}, Counter()
+    for number, (start, end) in enumerate(pairwise(updates[each - 1 :: each]), WARMUP + 2):
+        times[number] = own = Counter()
+        for kernel in (one for one in kernels if start < one.time_range.end <= end):
+            own[kind := kind_of(kernel.name)] += kernel.time_range.elapsed_us()
+            triton[re.sub(r"_\d+$", "", kernel.name)] += kernel.time_range.elapsed_us() * (kind == "triton")
+        own["idle"] = end - start - own.total()
+    heavy = [name for name, time_us in triton.items() if time_us > 0.02 * triton.total()]
+    limit_us = STALL * median(own.total() for own in times.values())
+    return {"steps": {number: own for number, own in times.items() if own.total() <= limit_us}, "heavy": heavy}
 
 
 def arguments(case):
     return ["--tokens", "8192", *(["--compile"] if case == "compiled" else [])]
 
 
-def timed(*command):
+def timed(*command, **variables):
     started = time.monotonic()
-    subprocess.run(list(map(str, command)), stdout=sys.stderr, check=False)
+    subprocess.run(list(map(str, command)), env=os.environ | variables, stdout=sys.stderr, check=False)
     return time.monotonic() - started
 
 
 def confirm(case, folder):
     """Returns the measurements of the unpinned program and of the pinned."""
-    for side, wrapper in {"unpinned": [], "pinned": [*KEXP, "pin", folder / "work" / "raced", "--"]}.items():
-        timed(*wrapper, sys.executable, __file__, case, "--measure", folder / side)
-        yield json.loads((folder / side).read_text())
+    for side, wrapper in zip(SIDES, ([], [*KEXP, "pin", folder / "work" / "raced", "--"]), strict=True):
+        (own := folder / side).mkdir()
+        probe = wrapper_environment() | ProbeSettings({}, 0, Beat.OPTIMIZER, WARMUP + 1).environment(own)
+        timed(
+            *wrapper, sys.executable, __file__, case, "--measure", own / "figures", **({} if case == "delta" else probe)
+        )
+        yield json.loads((own / "figures").read_text())
 
 
 def report_delta(folder, before, after):
     import torch
 
     for tokens in before:
-        results = (torch.load(folder / f"{side}.{tokens}.pt") for side in ("unpinned", "pinned"))
+        results = (torch.load(folder / side / f"figures.{tokens}.pt") for side in SIDES)
         apart = max(float((new - old).norm() / old.norm()) for old, new in zip(*results, strict=True))
         times = f"{before[tokens]:.0f} us autotuned, {after[tokens]:.0f} pinned"
         print(f"  {tokens} tokens: {times}, {before[tokens] / after[tokens]:.3f}x; results {apart:.1e} apart")
@@ -112,6 +129,7 @@ def report_delta(folder, before, after):
 
 def report_hybrid(folder, before, after):
     from kexp.results.batch import BatchResult
+    from kexp.tuning.program.breakdown import Work
     from kexp.tuning.program.race import ProgramRace
     from kexp.tuning.program.starts import Start
 
@@ -119,22 +137,39 @@ def report_hybrid(folder, before, after):
     print(f"  capture: {sum(path.stat().st_size for path in (work / 'captured').rglob('*')) / 2**30:.2f} GiB")
     table = next(block for block in BatchResult.read(work).findings if "search" in block.get("columns", ()))
     searched = {row[0] for row in table["rows"] if row[2].startswith("nearest") and row[3] not in ("-", 1)}
-    heavy = {name for name, share in before["triton"].items() if share > 0.02}
+    heavy = set(before["heavy"])
     print(f"  of {len(heavy)} kernels with over 2%, these got no search: {sorted(heavy - searched) or 'none'}")
 
+    numbers = before["steps"].keys() & after["steps"].keys()
+    kinds = [kind.name.lower() for kind in Work]
+    means = ({k: fmean(one["steps"][n].get(k, 0) for n in numbers) for k in kinds} for one in (before, after))
+    columns = {"torch.profiler": figures_of(*means)}
     functions = {name for one in Start.read(work / "starts" / "capture").records for name in one.functions.values()}
-    sides = ([Start.read(path) for path in sorted(work.glob(f"starts/{side}_*"))] for side in ("unpinned", "pinned"))
-    race = ProgramRace(functions, *sides)
-    step, old, new = map(race.breakdown, (race.unpinned[:1], race.unpinned, race.pinned))
-    for kind, time_us in step.times_us.items():
-        theirs = before["shares"].get(kind.name.lower(), 0)
-        print(f"  {kind}: {time_us / step.wall_us:.1%} by kexp, {theirs:.1%} by torch.profiler")
-        if kind.name != "IDLE":  # idle time follows the host, which differs from one start to the next
-            busy = 1 - before["shares"]["idle"]
-            print(f"    of the kernels' time: {time_us / step.busy_us:.1%} and {theirs / busy:.1%}")
-    for title, figure in {"a step": "wall_us", "its kernels": "busy_us"}.items():
-        own, theirs = getattr(old, figure) / getattr(new, figure), before[figure] / after[figure]
-        print(f"  gain of {title}: {own:.3f}x by kexp, {theirs:.3f}x by torch.profiler")
+    same = [[Start.read(folder / side)] for side in SIDES]
+    own = [[Start.read(path) for path in work.glob(f"starts/{side}_*")] for side in SIDES]
+    for record in (record for (start,) in same for record in start.records):
+        record.steps = [step for step in record.steps if str(step.number) in numbers]  # later ones only named the GEMMs
+    for title, sides in {"kexp, those starts": same, "kexp's own race": own}.items():
+        race = ProgramRace(functions, *sides)
+        columns[title] = figures_of(
+            *(dict(zip(kinds, race.breakdown(s).times_us.values(), strict=True)) for s in sides)
+        )
+    print(f"{'':32}", *(f"{title:>20}" for title in columns))
+    for row in columns["torch.profiler"]:
+        print(f"  {row:30}", *(f"{column[row]:20.1%}" for column in columns.values()))
+
+
+def figures_of(before, after):
+    """Returns the shares of an unpinned step and of its kernels' time, and the gains in both."""
+    wall, busy = (
+        [sum(t for kind, t in side.items() if kind != out) for side in (before, after)] for out in ("", "idle")
+    )
+    return {
+        **{f"{kind}, of a step": time_us / wall[0] for kind, time_us in before.items()},
+        **{f"{kind}, of the kernels": time_us / busy[0] for kind, time_us in before.items() if kind != "idle"},
+        "gain of a step": wall[0] / wall[1] - 1,
+        "gain of its kernels": busy[0] / busy[1] - 1,
+    }
 
 
 def run_case(case, keys, options):

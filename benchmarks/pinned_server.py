@@ -20,6 +20,7 @@ from kexp.pinning.folder import Misses
 
 KEXP = [sys.executable, "-m", "kexp"]
 LOAD = {"workload": {"samples": 64, "input_len": 512, "output_len": 64}, "cases": {"concurrency": [16]}}
+BRIEFLY = ("workload.samples=16", "timing.rounds=1", "check.prompts=0")  # a server is slow under capture
 
 
 def serve(name, command, options, variants, *keys):
@@ -56,7 +57,7 @@ if __name__ == "__main__":
     captured, tuned = options.out / "captured", options.out / "tuned"
     if not any(captured.glob("*.yaml")):
         capturing = [*KEXP, "capture", "--to", str(captured), "--", *command]
-        serve("load", capturing, options, {"captured": {}}, "timing.rounds=1", "check.prompts=0")
+        serve("load", capturing, options, {"captured": {}}, *BRIEFLY)
     if not (tuned / "summary.md").exists():
         hardware = [key for key in options.keys if key.startswith(("hardware=", "tracking."))]
         subprocess.run([*KEXP, "run", captured, f"out={tuned}", f"budget.seconds={options.seconds}", *hardware])
