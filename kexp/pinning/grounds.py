@@ -288,7 +288,7 @@ class Grounds:
 
     @cached_property
     def checked_sizes(self) -> set[Point]:
-        return {record["sizes"] for _, record in self._checks if record}
+        return {record["sizes"] for _, record in self._checks if "sizes" in record}
 
     @cached_property
     def _checks(self) -> list[tuple[Entry, Record]]:

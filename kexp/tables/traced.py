@@ -97,6 +97,8 @@ def _ranges(handle: str, axis: str, known: Items, by_config: bool) -> tuple[tupl
     if rule == "exact" or any(axis in constraint.names for constraint in table.constraints):
         return ()
     entries = _reached(table, axis, dict(known))
+    if not (entries or table.failures):  # no size has an entry, so one stands for all
+        return ((1, 1),)
     if not entries or any(type(entry.case[axis]) is not int for entry in entries):
         return ()
     keys = sorted({entry.case[axis] for entry in entries})

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 import kexp
+from kexp.backends.triton import dynamo
 from kexp.backends.triton.hook import LaunchHook
 from kexp.core.files import write_json
 from kexp.core.point import Point
@@ -22,6 +23,7 @@ from kexp.tables import native
 from kexp.tables.table import Entry, Rule, Table
 
 DEVICE, BACKEND = ("cuda", "inductor") if torch.cuda.is_available() else ("cpu", "aot_eager")
+BUILD = triton.JITFunction.run
 if DEVICE == "cpu":
     import offline  # noqa: F401
 
@@ -80,6 +82,25 @@ def check_ranges(kernel, **arguments):
 
 check_ranges(autotuned())
 check_ranges(triton.jit(double), BLOCK=16, num_warps=8)
+
+
+def typed(x, out, used, n, KIND: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n).to(KIND), at < n)
+    tl.store(used, BLOCK)
+
+
+# Sizes share a graph beside a constant that a table holds as text, and also where no entry has that constant.
+for kind, block in {tl.float32: 32, tl.float64: 16}.items():
+    by_kind = Table(
+        "test", dict.fromkeys(("n", "KIND"), Rule.NEAREST), [Entry(Point(n=9, KIND="fp32"), Point(BLOCK=32))]
+    )
+    given, counter = compiled(launcher(kexp.pin(triton.jit(typed), by_kind), KIND=kind, BLOCK=16))
+    assert ([given(n)[0] for n in (50, 100, 151)], counter.frame_count) == ([block] * 3, 1)
+
+# A back end other than Inductor has Triton build the stand-in for a kernel that has never been launched.
+stand_in = dynamo._unhooked_copy([triton.jit(double)])
+assert BUILD(stand_in, *[torch.ones(4, device=DEVICE)] * 3, 4, 16, False, grid=(1,), warmup=True).name == "double"
 
 # Heuristics around a plain kernel see the table's config, and those around an autotuner still work.
 whole = triton.heuristics({"WHOLE": lambda named: named["BLOCK"] == 64})

@@ -8,6 +8,7 @@ import copy
 import hashlib
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -165,4 +166,6 @@ def _unhooked_copy(layers: Sequence[Any]) -> Any:
         outer.fn = inner
         for name in ("run", HOOK):
             vars(outer).pop(name, None)
+    if hasattr(innermost := copies[-1], "device_caches"):  # filling that cache is what prepares a kernel to compile
+        innermost.device_caches = defaultdict(innermost.create_binder)
     return copies[0]
