@@ -9,6 +9,7 @@ import math
 import sys
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from operator import attrgetter
 from typing import Any
@@ -63,10 +64,11 @@ class Encoder:
 
     def _member(self, member: Enum) -> dict[str, Any]:
         name = KernelName(sys.modules[type(member).__module__], type(member).__qualname__)
-        if "<locals>" in name.attribute:
-            raise NotReplayableError(f"no module has {name.attribute} by name, so another process cannot find it")
-        self.names.append(name)
-        return {"enum": target_of(name), "value": self.encode(member.value)}
+        with suppress(AttributeError):
+            if attrgetter(name.attribute)(name.module) is type(member):
+                self.names.append(name)
+                return {"enum": target_of(name), "value": self.encode(member.value)}
+        raise NotReplayableError(f"no module has {name.attribute} by name, so another process cannot find it")
 
     def _tensor(self, tensor: Tensor) -> dict[str, Any]:
         storage, number = tensor.untyped_storage(), self.block_of(tensor)

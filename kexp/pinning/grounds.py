@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kexp.backends.triton.hook import DEFAULT_OPTIONS, INTERPRETER, Choice, KernelCall, LaunchHook
 from kexp.backends.triton.kernels import DTYPES, Arguments, key_value, layers_of, source_hash
@@ -70,9 +70,10 @@ class LaunchRequest:
 
     def derives_the_same(self, choice: Choice, record: Record) -> bool:
         """Whether heuristics give this launch the constants that they gave the one that was checked."""
-        if self._heuristics_are_blind or self.is_as_checked(record):
+        hook, present = self.hook, {**self.call.arguments, **choice.values}
+        if not hook.heuristics_read_values or self.is_as_checked(record):
             return True
-        hook, present, self.has_read_sizes = self.hook, {**self.call.arguments, **choice.values}, True
+        self.has_read_sizes = True
         with suppress(Exception):  # a heuristic that reads a tensor's values cannot be asked about the checked launch
             checked = {name: _resized(value, record["sizes"].get(name)) for name, value in present.items()}
             first, second = hook.with_heuristics(present), hook.with_heuristics(checked | choice.values)
@@ -103,7 +104,10 @@ class LaunchRequest:
             if knob in vouched:
                 return True
             over_grid = knob in record.get("over_grid", ())
-            if not _divides(value, base.get(knob)) or over_grid != self._grid_follows(knob):
+            if not _divides(value, base.get(knob)):
+                return False
+            if over_grid != self._grid_follows(knob):
+                self.has_read_sizes |= callable(base["grid"])  # at a size of 1, any tile gives the same grid
                 return False
             is_any_size = is_varied and value in record.get("any_size", {}).get(knob, ())
             if is_any_size and (not over_grid or self._grid_fits(knob, value)):
@@ -163,7 +167,7 @@ class LaunchRequest:
         """One that the kernel takes as an argument is not, nor one from which a heuristic works out a constant."""
         if knob not in OPTIONS or knob in self.hook.names:
             return False
-        return not self.hook.heuristics or self._derived({**base, knob: value}) == self._derived(base)
+        return self._derived({**base, knob: value}) == self._derived(base)
 
     def _free_values(self, knob: str, knobs: Grid) -> _FreeValues | None:
         if not (tiling := self.tiling(knob, knobs)):
@@ -203,32 +207,13 @@ class LaunchRequest:
 
     def _derived(self, values: Mapping[str, Any]) -> list[Any] | None:
         """Returns what heuristics make of the knobs, other than flags. The reading of the source does not follow it."""
-        self.has_read_sizes |= not self._heuristics_are_blind
+        if not self.hook.heuristics_read_values:
+            return []
+        self.has_read_sizes = True
         with suppress(Exception):
             derived = self.hook.with_heuristics({**self.bases[0], **values})
             return [derived[name] for name in self.hook.heuristics if type(derived[name]) is not bool]
         return None
-
-    @cached_property
-    def _heuristics_are_blind(self) -> bool:
-        """Whether they read only the launcher's constants, and ask of the rest only whether it is None."""
-        hook, knobs = self.hook, {*OPTIONS, *(knob for own in self.allowed for knob in own)}
-        sealed = {
-            name: value if value is None or name in hook.constants else _Sealed() for name, value in self.given.items()
-        }
-        with suppress(Exception):
-            derived = hook.with_heuristics(sealed | dict.fromkeys(knobs, _Sealed()))
-            return all(isinstance(derived[name], int | float | str | None) for name in hook.heuristics)
-        return False
-
-
-class _Sealed:
-    """Stands for a value, and raises at any use of it other than `is`."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError
-
-    __getattribute__ = __eq__ = __bool__ = __repr__ = _refuse
 
 
 class Grounds:
@@ -246,6 +231,7 @@ class Grounds:
             return None
         if self._facts.get("list_hash", hook.list_hash) != hook.list_hash:
             return "it is not among the kernel's own configs, which have changed since it was tuned"
+        request.has_read_sizes |= bool(hook.autotuner and hook.autotuner.early_config_prune)
         if choice.values not in hook.accepted(request.call, [choice]):
             return "the kernel's pruning rules it out"
         if self._is_users_word:

@@ -116,6 +116,7 @@ class Pin:
             self._miss(point({}), f"the program has put its own config into the cache of {hook.function.__name__}")
         else:
             choice = self._choose(request, self._case_values(call.arguments), unfit)
+        request.has_read_sizes |= bool(unfit)  # CUDA refuses a grid only from some size on
         route = pinned_route(hook, call, choice, again) if choice else unpinned_route(hook, again)
         if (form := (len(call.args), *call.kwargs)) not in self._forms:
             self._forms[form] = key_reader(hook, call, self._deciding, self._ranges), {}

@@ -14,7 +14,7 @@ from torch import SymBool, SymFloat, SymInt
 from torch.compiler import assume_constant_result
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from kexp.core.point import flatten, is_number
+from kexp.core.point import flatten, own_spelling
 from kexp.tables import ALIVE
 
 if TYPE_CHECKING:  # a table imports this module when it is traced
@@ -116,11 +116,16 @@ def _ranges(handle: str, axis: str, known: Items, by_config: bool) -> tuple[tupl
 
 
 def _reached(table: Table, axis: str, known: Mapping[str, Any]) -> list[Entry]:
-    """Returns the entries among which this axis decides. They match each label, and are nearest on earlier axes."""
-    before, entries = list(table.axes)[: list(table.axes).index(axis)], table.entries
-    labels = [name for name in table.axes if name in known and not is_number(known[name])]
-    for name in (*labels, *(name for name in before if name in known)):
-        keys = table.key_for(name, known[name], entries)
+    """Returns the entries among which this axis decides: of those that may match, the nearest on earlier axes.
+
+    A size beyond the nearest row of a `round_up` axis goes on to another row, so there all of them count.
+    """
+    entries, axes = table.entries, list(table.axes)
+    asked = {name: own_spelling(known[name], [one.case[name] for one in entries]) for name in axes if name in known}
+    entries = [one for one in entries if all(table.key_for(name, value, [one]) for name, value in asked.items())]
+    earlier = [] if table.axes[axis] == "round_up" else axes[: axes.index(axis)]
+    for name in (name for name in earlier if name in asked):
+        keys = table.key_for(name, asked[name], entries)
         entries = [entry for entry in entries if entry.case[name] in keys]
     return entries
 

@@ -5,6 +5,7 @@ to Triton's interpreter. The test runs this file with the interpreter off, since
 """
 
 import warnings
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,19 @@ with pytest.raises(Exception, match="nothing shows that BLOCK=8"):
 unpinned, own_table = triton.jit(double), table()
 given, counter = compiled(lambda x: launcher(unpinned, WHOLE=False, **own_table.lookup(n=len(x)).config)(x))
 assert ([given(n)[0] for n in (50, 500, 700)], counter.frame_count) == ([32, 32, 64], 2)
+
+# A lookup gives the same as outside a graph where it passes the nearest row by, for a later axis or for the size.
+rows = [(8, 64, 64), (16, 128, 64), (16, 128, 128), (16, 128, 512), (16, 64, 128), (16, 64, 512)]
+for rule, depth in product((Rule.ROUND_UP, Rule.NEAREST), (64, 128)):
+    axes = {"causal": Rule.NEAREST, "H": Rule.NEAREST, "D": Rule.EXACT, "n": rule}
+    deep = Table("test", axes, [Entry(Point(causal=True, H=h, D=d, n=n), Point(BLOCK=n)) for h, d, n in rows])
+
+    def block(x, lookup=deep.lookup, depth=depth):
+        return x.new_zeros(()) + lookup(causal=1, H=8, D=depth, n=len(x)).config["BLOCK"]
+
+    torch.compiler.reset()
+    traced, vectors = torch.compile(block, backend="eager", dynamic=True), list(map(torch.ones, (500, 100, 9)))
+    assert list(map(traced, vectors)) == list(map(block, vectors))
 
 # A function that was compiled before the pin is compiled again.
 late = triton.jit(double)

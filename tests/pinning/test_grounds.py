@@ -310,7 +310,9 @@ def test_all_sizes_that_were_not_checked_share_a_miss():
 @pytest.mark.parametrize(
     ("even", "is_blind"),
     [
-        (lambda given: given["x"] is not None and given["FACTOR"] == 2, True),
+        (lambda given: given["x"] is not None, True),
+        (lambda given: given["x"] is None, True),
+        (lambda given: type(given["n"]) is int and given["n"] % 2 == 0, False),
         (lambda given: given["n"] % 2 == 0, False),
         (lambda given: given["n"] in (100, 102, 104), False),
         (lambda given: isinstance(given["x"], torch.Tensor) and len(given["x"]) % 2 == 0, False),
@@ -325,3 +327,30 @@ def test_only_a_heuristic_that_can_see_a_size_needs_a_choice_for_each(even, is_b
         (x, n), named = arguments(kernel, n)
         kernel.run(x, n, num_warps=4, **named)
     assert [reason is None for reason in reasons] == ([True] if is_blind else [True, False, True])
+
+
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+@pytest.mark.parametrize("first", [32, 128])
+def test_the_pruner_binds_on_a_size_that_is_in_no_key(first):
+    def prune(configs, named, **_):
+        return [one for one in configs if one.num_warps < 8 or len(named["x"]) <= 100]
+
+    kernel = autotuned(prune_configs_by={"early_config_prune": prune})
+    pin(kernel, tuned(kernel, {"BLOCK": 16, "num_warps": 8}))
+    (_, n), named = arguments(kernel, 16)
+    for length in (first, 32, 128):
+        kernel.run(torch.ones(length, device=DEVICE), n, **named)
+        assert kernel.best_config.num_warps == (8 if length <= 100 else 4)
+
+
+@pytest.mark.filterwarnings("ignore::kexp.TableWarning")
+def test_a_launch_of_one_element_does_not_unpin_the_others():
+    kernel = autotuned()
+    kernel.keys, table = [], tuned(kernel, {"BLOCK": 8})
+    (entry,), case = table.entries, Point(dtypes="fp32")
+    evidence = {"provenance": table.provenance, "figures": {case: table.figures[entry.case]}}
+    pin(kernel, Table("test", {"dtypes": Rule.EXACT}, [Entry(case, entry.config)], **evidence))
+    for n in (1, 100):
+        (x, n), named = arguments(kernel, n)
+        kernel.run(x, n, **named)
+    assert kernel.best_config.kwargs == {"BLOCK": 8}

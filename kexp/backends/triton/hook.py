@@ -23,6 +23,7 @@ UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 MAX_OUTER_GRID = 65_535  # CUDA's limit on the second and third sizes of a grid
 HOOK, OWN_CLASS = "_kexp_hook", "_kexp_class"
 INTERPRETER = "Triton interpreter"
+NONE_TESTS = {rule.__code__.co_code for rule in (lambda args: args["x"] is None, lambda args: args["x"] is not None)}
 
 Run = Callable[..., Any]
 Allowed = Mapping[Config, Any]
@@ -119,6 +120,11 @@ class LaunchHook:
     def heuristics(self) -> dict[str, Callable[[Arguments], Any]]:
         """The heuristics that see the config, in the order in which they run."""
         return {name: rule for layer in layers_of(self.below) for name, rule in getattr(layer, "values", {}).items()}
+
+    @cached_property
+    def heuristics_read_values(self) -> bool:
+        """Whether a heuristic does more than ask if an argument is None, and so may follow a size or a knob."""
+        return not all(_name_tested_for_none(rule) in self.names for rule in self.heuristics.values())
 
     @cached_property
     def source_hash(self) -> str:
@@ -350,6 +356,14 @@ def time_on_host(call: Callable[[], object], quantiles: Sequence[float]) -> list
     start = time.perf_counter()
     call()
     return [(time.perf_counter() - start) * 1e3] * len(quantiles)
+
+
+def _name_tested_for_none(rule: Callable[[Arguments], Any]) -> str | None:
+    """Returns the name in `lambda args: args[name] is None`, with or without `not`, and None for any other rule."""
+    code = getattr(rule, "__code__", None)
+    if code and code.co_code in NONE_TESTS and len(code.co_consts) == 2 and None in code.co_consts:
+        return next(filter(None, code.co_consts), None)
+    return None
 
 
 def _by_values(configs: Iterable[Any]) -> dict[Config, Any]:

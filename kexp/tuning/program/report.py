@@ -134,7 +134,7 @@ def _start_up(race: ProgramRace) -> Iterator[Block]:
     else:
         yield Note("Start-up saved: none, since the pin spared no autotuning here.")
     if race.missed:
-        yield Note(f"{race.missed} keys had no entry of their own. `kexp pin --list-missed` names them.")
+        yield Note(f"Keys with no entry of their own: {race.missed} or more. `kexp pin --list-missed` names them.")
 
 
 def _results(race: ProgramRace) -> Iterator[Block]:
