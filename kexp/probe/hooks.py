@@ -4,6 +4,7 @@ The probe imports neither torch nor Triton before the program does, and none of 
 """
 
 import atexit
+import faulthandler
 import json
 import math
 import os
@@ -22,7 +23,17 @@ from kexp.backends.triton.hook import is_in_cuda_graph, time_on_host
 from kexp.backends.triton.kernels import layers_of, name_of
 from kexp.backends.triton.watching import noticed
 from kexp.core.imports import after_import
-from kexp.probe.record import GRACE_S, RECORDS, RUNNING, VARIABLE, Beat, ProbeRecord, ProbeSettings, process_file
+from kexp.probe.record import (
+    GRACE_S,
+    RECORDS,
+    RUNNING,
+    SHOW_STACKS,
+    VARIABLE,
+    Beat,
+    ProbeRecord,
+    ProbeSettings,
+    process_file,
+)
 from kexp.probe.results import ProgramResults, leaves_of
 from kexp.probe.tracing import StepTracer
 
@@ -67,6 +78,8 @@ class ProcessProbe:
         if self._settings.beat in (None, Beat.LAUNCH):  # a timed step is spared this cost at each launch
             self._after_import("triton", lambda triton: _wrap(triton.JITFunction, "run", self._launch))
             self._after_import("torch._inductor.output_code", self._hook_compiled_graphs)
+        with suppress(RuntimeError):  # a daemon may have no standard error
+            faulthandler.register(SHOW_STACKS)
         os.register_at_fork(after_in_child=self._begin)
         # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
         threading._register_atexit(self._after_main)  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -12,6 +13,7 @@ from kexp.core.files import write_text
 
 VARIABLE = "KEXP_PROBE"
 RECORDS, RUNNING = "*.record", "*.running"
+SHOW_STACKS = signal.SIGRTMAX  # a signal that programs leave alone
 GRACE_S = 30  # from the first process that is stopped, for the others to follow
 
 

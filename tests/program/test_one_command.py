@@ -31,6 +31,7 @@ def test_two_ranks_that_would_train_for_ever(cli, monkeypatch):
     assert said.index("## The kernels") < said.index("## The race") < said.index("Start-up saved")
     assert said.endswith(f"TRITON_INTERPRET=1 kexp pin pinned -- {sys.executable} train.py 1000000000\n")
     assert "No gain is claimed, since the interpreter" in said
+    assert "at its cap" not in Path("work/summary.md").read_text()
     assert not Path("checkpoint").exists()
 
     folders = sorted(path for path in Path("work/starts").iterdir() if path.is_dir())
@@ -86,6 +87,12 @@ def test_a_program_that_gives_nothing_to_tune(cli, script, message):
 def test_a_program_that_never_takes_a_step_is_ended(cli):
     said = cli("tune", "timeout.start_s=0.5", "--", "sleep", 1000, expect=1).stderr
     assert "neither ended nor finished its steps in 0.5 s" in said
+
+
+def test_the_log_says_where_a_program_hangs(cli):
+    Path("stuck.py").write_text("import time\ndef waits_for_a_rank(): time.sleep(1000)\nwaits_for_a_rank()")
+    cli("tune", "timeout.start_s=5", "out=work", "--", "sh", "-c", f"{sys.executable} stuck.py | cat", expect=1)
+    assert "in waits_for_a_rank" in Path("work/starts/capture/output.log").read_text()
 
 
 def test_a_secret_reaches_the_program_and_no_file(cli):

@@ -19,7 +19,17 @@ from kexp.capture.wrapper import wrapper_environment
 from kexp.core import events, secrets
 from kexp.core.errors import KexpError
 from kexp.core.processes import HelperProcess
-from kexp.probe.record import GRACE_S, RECORDS, RUNNING, Beat, ProbeRecord, ProbeSettings, TracedStep, process_file
+from kexp.probe.record import (
+    GRACE_S,
+    RECORDS,
+    RUNNING,
+    SHOW_STACKS,
+    Beat,
+    ProbeRecord,
+    ProbeSettings,
+    TracedStep,
+    process_file,
+)
 from kexp.tuning.program.request import ProgramRequest
 
 STARTS, LOG = "starts", "output.log"
@@ -138,6 +148,9 @@ def _wait(keeper: HelperProcess, folder: Path, deadline: float) -> int | None:
             break
     if is_stopped:
         _cut_off(keeper, folder)
+    else:
+        _show_stacks(keeper)
+    keeper.connection.poll(LAST_LINES_S)
     return None
 
 
@@ -151,13 +164,21 @@ def _cut_off(keeper: HelperProcess, folder: Path) -> None:
             is_shell = Path(process.exe()).name in SHELLS
             if is_shell or process.children() or process_file(folder, RECORDS, process.pid).exists():
                 process.kill()
-    keeper.connection.poll(LAST_LINES_S)
+
+
+def _show_stacks(keeper: HelperProcess) -> None:
+    """Has each Python write where it is into the log, since a program that hangs says nothing by itself."""
+    for process in psutil.Process(keeper.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if Path(process.exe()).name.startswith("python"):
+                process.send_signal(SHOW_STACKS)
+                time.sleep(POLL_S)  # or their lines would be mixed
 
 
 def _ending(request: ProgramRequest, status: int | None, cause: str) -> str:
     if status is None:
         return (
             f"neither ended nor finished its steps in {request.start_s:g} s. "
-            "Give it less to do, or raise timeout.start_s"
+            "Its output ends with where each Python was. Give it less to do, or raise timeout.start_s"
         )
     return f"died of {signal.Signals(-status).name}{cause}" if status < 0 else f"exited with status {status}{cause}"
