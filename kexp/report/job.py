@@ -106,10 +106,11 @@ def _verdict(run: Run) -> Iterator[Note]:
         yield Note.alert(f"{run.label}.")
     if run.mean_gain and run.manifest.knobs:
         raced = [result for result in run.asked_results if result.gain]
-        wins = sum(result.winner.config != result.row.incumbent for result in raced)
+        gains = [one.gain for one in raced if one.gain and one.winner.config != one.row.incumbent]
         outcome = "No config beat it by more than the noise"
-        if wins:
-            outcome = f"It was beaten by more than the noise on {wins} of {len(raced)} cases"
+        if gains:  # launches with one key share a winner, which may lose on some of them
+            fate = "beaten by more than the noise" if all(gain.low >= 1 for gain in gains) else "replaced"
+            outcome = f"It was {fate} on {len(gains)} of {len(raced)} cases"
         yield Note(f"Gain over the incumbent: {run.mean_gain:.3f}x (geometric mean). {outcome}.")
     if run.mean_over_baseline and run.manifest.knobs:
         yield Note(f"Over {run.baseline_title}: {factor(run.mean_over_baseline)} (geometric mean).")

@@ -210,7 +210,8 @@ class Pruner:
         return self._rule.allowance() if stops_itself else self._plan.budget
 
     def ending(self, tried: int, is_out_of_time: bool) -> Ending | None:
-        if not self._is_on:
+        # A stage of `kexp tune` has a set list of configs, so no advice on its budget would hold.
+        if not self._is_on or (self._plan.experiment.search.ends_after and not is_out_of_time):
             return None
         recent, gain = self._rule.recent_gain()
         if is_out_of_time:
