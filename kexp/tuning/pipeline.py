@@ -24,25 +24,25 @@ from kexp.tuning.verify import ALONE, FORCED, TUNED, UNTUNED, Verification
 def tune(request: TuneRequest) -> BatchResult:
     """Returns the jobs that it ran, of which a plan has none."""
     with request.environment():
-        return _tune(request)
+        if request.as_json:
+            events.result(json.dumps(report.plan_json(request, request.requirements), indent=2))
+            return _result(request, [])
+        budget, possible = Budget(request.budget_s), find_moves(request)
+        moves = [move for move in possible if request.lossy or not move.lossy]
+        hint = list(report.lossy_hint([move for move in possible if move not in moves]))
+        planned = show([*report.plan(request, request.requirements, moves), *hint])
+        if not request.only_plan and (request.tunable or moves):
+            return _run_stages(request, budget, moves, hint, planned)
+        if request.is_own_command and not (request.only_plan or request.is_dry_run):
+            events.result(f"{script.write_script(request.to, request.line, ())} is your own command.")
+        return _result(request, [])
 
 
-def _tune(request: TuneRequest) -> BatchResult:
-    result = BatchResult(request.folder.absolute(), BatchKind.TUNE, {})
-    requirements = request.requirements
-    if request.as_json:
-        events.result(json.dumps(report.plan_json(request, requirements), indent=2))
-        return result
-    budget, possible = Budget(request.budget_s), find_moves(request)
-    moves = [move for move in possible if request.lossy or not move.lossy]
-    hint = list(report.lossy_hint([move for move in possible if move not in moves]))
-    planned = show([*report.plan(request, requirements, moves), *hint])
+def _run_stages(
+    request: TuneRequest, budget: Budget, moves: Sequence[Move], hint: Sequence[Block], planned: Sequence[Block]
+) -> BatchResult:
+    """Searches the levers, tunes the tables that the winner reads, and races the result against today's command."""
     tunable = request.tunable
-    is_dry_run = request.overrides.is_set_to("dry_run", True)
-    if request.is_own_command and not (tunable or moves or request.only_plan or is_dry_run):
-        events.result(f"{script.write_script(request.to, request.line, ())} is your own command.")
-    if request.only_plan or not (tunable or moves):
-        return result
     if request.races:
         verify.require_server(request, tunable)
     events.result("")
@@ -57,8 +57,8 @@ def _tune(request: TuneRequest) -> BatchResult:
         seconds = budget.for_tables(found) if request.is_own_command else None
         stage, (tables, alone) = tune_tables([changed, plain], seconds)
         stages.append(stage)
-    if is_dry_run:
-        return reduce(with_jobs, stages, result)
+    if request.is_dry_run:
+        return _result(request, stages)
     written = [table for table in (*tables, *alone) if table.runs]
     exported = _export(request, written) if written else []
     findings, verification, chosen = list[Block](), None, found.chosen
@@ -81,13 +81,17 @@ def _tune(request: TuneRequest) -> BatchResult:
         findings += show([*hint, *_answer(request, chosen, tables, verification)])
 
     findings += [*details, Heading("The plan"), *planned]  # a page opens with the verdict
-    result = replace(reduce(with_jobs, stages, result), findings=encode(findings))
+    result = replace(_result(request, stages), findings=encode(findings))
     with claimed(request.folder, BatchKind.TUNE):
         result.write()
         write_batch(result)
         if stages[0].is_tracked and result.runs:
             track(request.folder)
     return result
+
+
+def _result(request: TuneRequest, stages: Sequence[BatchResult]) -> BatchResult:
+    return reduce(with_jobs, stages, BatchResult(request.folder.absolute(), BatchKind.TUNE, {}))
 
 
 def _wanted(request: TuneRequest, found: Found) -> tuple[Wanted, Wanted]:

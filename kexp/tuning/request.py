@@ -151,6 +151,10 @@ class TuneRequest:
         return not isinstance(self.server, ShortForm)
 
     @property
+    def is_dry_run(self) -> bool:
+        return self.overrides.is_set_to("dry_run", True)
+
+    @property
     def races(self) -> bool:
         return self.verifies or self.is_own_command
 

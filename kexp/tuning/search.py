@@ -125,7 +125,7 @@ def _search(
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}
     overrides, fresh = request.race_overrides.without("timing"), request.overrides.is_set_to("fresh", True)
     stage = run_servers(request, folder, "search", experiment, overrides, fresh)
-    if request.overrides.is_set_to("dry_run", True):
+    if request.is_dry_run:
         return stage, Found()
     found = _read(stage.runs[0], moves) if stage.runs else Found(failure="No server was measured.")
     return with_status(stage, bool(found.failure)), found

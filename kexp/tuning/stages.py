@@ -61,8 +61,7 @@ def tune_tables(commands: Sequence[Wanted], seconds: float | None) -> tuple[Batc
     named = [[(one, job_for(command, one)) for one in requirements] for command, requirements in commands]
     folder = request.folder / EXPERIMENTS
     write_experiments(folder, jobs)
-    is_dry_run = request.overrides.is_set_to("dry_run", True)
-    if not is_dry_run and not request.overrides.within("tracking").given:
+    if not request.is_dry_run and not request.overrides.within("tracking").given:
         start_tracker()
     overrides = request.tuning_overrides
     if seconds:
@@ -73,7 +72,7 @@ def tune_tables(commands: Sequence[Wanted], seconds: float | None) -> tuple[Batc
     failed = {
         name: JobOutcome(outcome.status or 1, outcome.note)
         for name, outcome in stage.jobs.items()
-        if not runs[name] and not is_dry_run
+        if not runs[name] and not request.is_dry_run
     }
     tables = [[TunedTable(one, runs[name]) for one, name in own] for own in named]
     return replace(stage, jobs={**stage.jobs, **failed}), tables

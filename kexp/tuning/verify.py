@@ -107,7 +107,7 @@ def require_server(request: TuneRequest, requirements: Sequence[TableRequirement
             )
     program, venv = request.line.launcher[0], request.overrides.value("engine.venv")
     is_found = venv or shutil.which(program, path=request.line.variable("PATH"))
-    if request.is_own_command and not is_found and not request.overrides.is_set_to("dry_run", True):
+    if request.is_own_command and not is_found and not request.is_dry_run:
         raise InputError(f"there is no program {program} here, with which to start the server. --plan needs none.")
     if request.overrides.within("model").given:
         events.warning("the model.* keys change only what is tuned. Give the server its own flags instead.")
