@@ -68,7 +68,7 @@ def make_job(composed: Mapping[str, Any], origin: Origin) -> Job:
             raise InputError(f"out={out} holds the table to retime. Give another out=.")
         experiment = _for_retiming(experiment, retimed, keeps_cases=not origin.default_cases)
     job = Job(
-        experiment,
+        _with_exact_axes(experiment, tables),
         composed,
         out,
         root.flag("fresh") or retimed is not None,
@@ -107,9 +107,22 @@ def _count(root: Fields, key: str) -> int:
 def _for_retiming(experiment: Experiment, table: Table, keeps_cases: bool) -> Experiment:
     is_keyed_alike = set(table.axes) == set(experiment.cases[0]) and table.entries and not keeps_cases
     cases = tuple(entry.case for entry in table.entries) if is_keyed_alike else experiment.cases
-    known = {"exact_axes": tuple(axes)} if (axes := table.provenance.get("exact_axes")) else {}
-    search = Search("list", max_seconds=experiment.search.max_seconds)
-    return replace(experiment, cases=cases, search=search, labels=Point({**experiment.labels, **known}))
+    return replace(experiment, cases=cases, search=Search("list", max_seconds=experiment.search.max_seconds))
+
+
+def _with_exact_axes(experiment: Experiment, tables: GivenTables) -> Experiment:
+    """Keeps what the tables' runs found of configs that are wrong at some sizes, which fewer cases may not show.
+
+    A new constraint that names the axis is the user's answer to that.
+    """
+    known = set[str]()
+    for table in filter(None, tables):
+        old = [rule.text for rule in table.constraints]
+        answered = {name for rule in experiment.space.constraints if rule.text not in old for name in rule.names}
+        known |= set(table.provenance.get("exact_axes", ())) - answered
+    return (
+        replace(experiment, labels=Point(experiment.labels, exact_axes=tuple(sorted(known)))) if known else experiment
+    )
 
 
 def _table(key: str, path: Path, experiment: Experiment) -> Table:

@@ -27,7 +27,14 @@ def nearest_winners(folder: Path, shape: Mapping[str, Any], device: str | None, 
     for table in usable[1:]:
         if table.axes.keys() == nearest.axes.keys() and len({entry.config for entry in entries}) < ENOUGH_CONFIGS:
             entries += table.entries
-    return Table(nearest.name, nearest.axes, entries, provenance=nearest.provenance, family=nearest.family)
+    return Table(
+        nearest.name,
+        nearest.axes,
+        entries,
+        constraints=nearest.constraints,
+        provenance=nearest.provenance,
+        family=nearest.family,
+    )
 
 
 def _has_knobs(table: Table, space: Space) -> bool:

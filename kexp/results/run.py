@@ -215,7 +215,7 @@ class Run:
         """The axes along which a config turns from right to wrong, with no constraint that says so.
 
         A block that must cover a row does that, and the nearest key's entry may then be wrong too. What was seen on
-        cases that have since been dropped still counts, and so does what a retimed table knew.
+        cases that have since been dropped still counts, and so does what a table given to the job knew.
         """
         manifest, found = self.manifest, set(self.provenance.get("exact_axes", ()))
         if self.is_capture or manifest.timer in (Timer.SERVING, Timer.REPLAY):

@@ -67,10 +67,12 @@ def test_a_block_that_was_too_small_for_one_case_is_pinned_at_no_other_width(cli
         for cols in (16, 30, 200):
             (x,) = module.inputs(device, 3, cols)
             torch.testing.assert_close(module.run(x, BLOCK=256), module.reference(x).half())
-    for words, out in (["retime=outputs/own"], "retimed"), (["cases.cols=[16]"], "outputs/own"):
+    narrow = "cases.cols=[16]"
+    later = {key: [f"{key}=outputs/own", narrow] for key in ("retime", "incumbent", "warm_start")}
+    for out, words in (later | {"outputs/own": [narrow]}).items():
         cli("run", "own.yaml", *ON_CPU, *words, f"out={out}")
         assert table(out)["provenance"]["exact_axes"] == ["cols"]
-    cli("run", "own.yaml", *ON_CPU, "space.constraints=['BLOCK >= cols']", "out=outputs/own")
+    cli("run", "own.yaml", *ON_CPU, "space.constraints=['BLOCK >= cols']", "warm_start=retime", "out=outputs/own")
     assert "exact_axes" not in table("outputs/own")["provenance"]
 
 
