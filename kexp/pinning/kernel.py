@@ -180,16 +180,14 @@ class Pin:
         return hook.choice(match.config, request.allowed)
 
     def _choose_traced(self, call: KernelCall) -> Choice | None:
-        from torch import SymInt
-
-        from kexp.tables.traced import SYMBOLS, at_keys, guarded
+        from kexp.tables.traced import SYMBOLS, at_keys, guarded, is_dynamic_size
 
         def choose(fixed: Collection[str]) -> Choice | None:
             args = [guarded(v) if name in fixed else v for name, v in zip(self._hook.names, call.args, strict=False)]
             known = self._hook.call(args, {k: guarded(v) if k in fixed else v for k, v in call.kwargs.items()})
             values = self._case_values(known.arguments)
             case = {axis: values.get(axis) for axis in self._axes}
-            case = {axis: v if isinstance(v, SymInt) else key_value(guarded(v)) for axis, v in case.items()}
+            case = {axis: v if is_dynamic_size(v) else key_value(guarded(v)) for axis, v in case.items()}
             case |= {DTYPES: dtypes_of(known.arguments)} if DTYPES in self._table.axes else {}
             return self._choose(LaunchRequest(self._hook, known), at_keys(self._table, case, symbols=SYMBOLS))
 

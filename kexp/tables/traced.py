@@ -25,6 +25,10 @@ Items = tuple[tuple[str, Any], ...]
 SYMBOLS = (SymInt, SymFloat, SymBool)
 
 
+def is_dynamic_size(value: Any) -> bool:
+    return isinstance(value, SymInt)
+
+
 def guarded(value: Any) -> Any:
     """Returns a symbol's present value, and makes torch guard the graph on it. Anything else stays as it is."""
     return guard_scalar(value) if isinstance(value, SYMBOLS) else value
