@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kexp.backends.triton.hook import DEFAULT_OPTIONS, INTERPRETER, Choice, KernelCall, LaunchHook
+from kexp.backends.triton.hook import DEFAULT_OPTIONS, INTERPRETER, MAX_OUTER_GRID, Choice, KernelCall, LaunchHook
 from kexp.backends.triton.kernels import DTYPES, Arguments, key_value, layers_of, source_hash
 from kexp.core.point import Config, Point, freeze, point
 from kexp.core.space import Grid
@@ -28,7 +28,6 @@ OPTIONS = {
     "kpack",
 }
 """These tell the compiler how to do the same work, so they are free at any size."""
-MOST_PROGRAMS = 65_535  # along the second and the third axis of a CUDA grid
 Record = Mapping[str, Any]
 """What `LaunchRequest.record` returns, and an entry holds as `launch`."""
 
@@ -191,7 +190,7 @@ class LaunchRequest:
         if value >= min(base[knob] for base in self.bases) or not (grid and finest) or grid[1:] == finest[1:]:
             return True
         self.has_read_sizes = True
-        return max(grid[1:]) <= MOST_PROGRAMS
+        return max(grid[1:]) <= MAX_OUTER_GRID
 
     def _grid_follows(self, knob: str) -> bool:
         """It does not where the launcher has worked out the grid from its own value of the knob."""

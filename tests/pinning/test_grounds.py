@@ -173,7 +173,7 @@ def test_a_smaller_tile_does_not_push_a_later_axis_past_the_grids_limit(monkeypa
     def grid(meta):
         return 1, triton.cdiv(meta["n"], meta["BLOCK"])
 
-    monkeypatch.setattr("kexp.pinning.grounds.MOST_PROGRAMS", 20)
+    monkeypatch.setattr("kexp.pinning.grounds.MAX_OUTER_GRID", 20)
     hook = LaunchHook(kernel := autotuned())
     record = LaunchRequest(hook, hook.call(*arguments(kernel, 100, grid=grid))).record({"BLOCK": [8]})
     for n, unproven in {160: set(), 161: {"BLOCK"}}.items():
