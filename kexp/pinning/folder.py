@@ -60,7 +60,7 @@ class Misses:
     def lines(self) -> Iterator[str]:
         keys = sorted({f"  {kernel}: {text}" for kernel, text in self._all() if text})
         yield (
-            "kexp: these keys, and any sizes that fared alike, had no entry of their own. Capture them to add them:"
+            "kexp: these keys had no entry of their own, and one may stand for many sizes. Capture them to add them:"
             if keys
             else "kexp: no key was missed"
         )

@@ -179,6 +179,6 @@ def _ending(request: ProgramRequest, status: int | None, cause: str) -> str:
     if status is None:
         return (
             f"neither ended nor finished its steps in {request.start_s:g} s. "
-            "Its output ends with where each Python was. Give it less to do, or raise timeout.start_s"
+            "Give it less to do, or raise timeout.start_s. If it hangs, its output has each Python process's stack"
         )
     return f"died of {signal.Signals(-status).name}{cause}" if status < 0 else f"exited with status {status}{cause}"
