@@ -75,6 +75,7 @@ class ProcessProbe:
         self._after_import("torch", self._hook_torch)
         self._after_import("triton", lambda triton: _wrap(triton.runtime.Autotuner, "_bench", self._benchmark))
         self._after_import("triton.runtime.interpreter", self._hook_interpreter)
+        self._after_import("torch._inductor.async_compile", _hook_inductor)
         if self._settings.beat in (None, Beat.LAUNCH):  # a timed step is spared this cost at each launch
             self._after_import("triton", lambda triton: _wrap(triton.JITFunction, "run", self._launch))
             self._after_import("torch._inductor.output_code", self._hook_compiled_graphs)
@@ -281,6 +282,21 @@ class ProcessProbe:
             yield
         except Exception as error:
             self._record.problem = self._record.problem or f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _hook_inductor(async_compile: Any) -> None:
+    """Keeps the key of Triton's cache the same in every start.
+
+    Inductor may switch Triton to torch's own ptxas, whose version is a part of that key. A start that compiles its
+    graphs has fixed the key by then. One that finds them cached has not, and would autotune every kernel again.
+    """
+
+    def with_fixed_key(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):  # there may be no GPU
+            sys.modules["torch.utils._triton"].triton_hash_with_backend()
+        return load(*args, **kwargs)
+
+    _wrap(async_compile.AsyncCompile, "triton", with_fixed_key)
 
 
 def _rank() -> str:

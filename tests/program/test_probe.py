@@ -109,6 +109,28 @@ def test_awkward_programs():
     assert (slow.counts["backward pass"], slow.was_stopped) == (8, True)
 
 
+CACHED_GRAPH = """
+import os, types, triton
+from kexp.probe.hooks import ProcessProbe
+from kexp.probe.record import ProbeSettings
+
+ProcessProbe(ProbeSettings({}, 0, folder=".")).install()
+from torch._inductor.async_compile import AsyncCompile
+
+target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: target))
+AsyncCompile().triton("kernel", "kernel = None")
+os.environ["TRITON_PTXAS_PATH"] = os.path.abspath("ptxas")
+print(triton.knobs.nvidia.ptxas.version, "99.0" in triton.compiler.make_backend(target).hash())
+"""
+
+
+def test_inductors_own_ptxas_does_not_change_the_key_of_tritons_cache():
+    Path("ptxas").write_text("#!/bin/sh\necho Cuda compilation tools, release 99.0, V99.0.1\n")
+    Path("ptxas").chmod(0o755)
+    assert python(CACHED_GRAPH, **INTERPRETED).split() == ["99.0", "False"]
+
+
 def test_a_scripts_kernel_has_its_name_after_the_last_line():
     Path("train.py").write_text(
         "import atexit, sys\n"
