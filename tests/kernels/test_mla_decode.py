@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -148,7 +150,7 @@ def test_the_folder_of_shipped_tables_gives_the_default_file(heads):
 @pytest.mark.parametrize(
     ("changes", "device", "capability", "ending"),
     [
-        ({}, "NVIDIA H200", 90, "h100_128_heads.json"),
+        ({"QH": 64}, "NVIDIA H200", 90, "h200_128_heads.json"),
         ({"QH": 64, "cache_dtype": "fp8"}, "NVIDIA H100 PCIe", 90, "h100_128_heads.json"),
         ({"QH": 32}, "NVIDIA H20", 90, "h100_16_heads.json"),
         ({"QKD": 1088, "VD": 1024}, "NVIDIA H200", 90, "default.json"),
@@ -163,7 +165,9 @@ def test_a_card_borrows_the_nearest_table_of_its_architecture_that_fits(changes,
 
 @pytest.mark.filterwarnings("error")
 def test_a_cards_own_table_comes_without_a_warning():
-    assert nearest_table(DEEPSEEK, "NVIDIA H100 80GB HBM3", 90).provenance["shapes"]["QH"] == 128
+    for device, heads in product(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), (16, 128)):
+        found = nearest_table(DEEPSEEK | {"QH": heads}, device, 90).provenance
+        assert (found["device"], found["shapes"]["QH"]) == (device, heads)
 
 
 @pytest.mark.gpu

@@ -19,6 +19,8 @@ MIN_DOT = 16  # the least size of a matrix product's operand
 DEFAULT_SPLITS = 4  # what a table made for a reader that ignores the split count was tuned with
 MIN_SEQUENCES = 256  # that a balanced kind is compiled for, so that all usual batches share one kernel
 V1_COLUMNS = 64  # v1 cannot split a sequence, so its second stage finds its parallelism across columns
+# By the pieces of a usual sequence: how many are read at once, and the heads and columns of a program.
+MERGE_TILES = {2: (2, 8, 512), 16: (4, 2, 512), math.inf: (16, 4, 128)}
 
 
 class Attention(NamedTuple):
@@ -102,7 +104,7 @@ def _share_arguments(call: Attention, results: ShareResults) -> tuple[object, ..
 def _merge_pieces(call: Attention, results: ShareResults, stage2: Stage) -> Tensor:
     at, batch = call.layout, call.q.shape[0]
     usual = len(results.pieces) // 2 // batch + 1  # the pieces of a sequence of the mean length
-    pieces, heads, columns = (2, 4, 512) if usual <= 2 else (8, 1, 512) if usual <= 8 else (32, 1, 128)
+    pieces, heads, columns = next(tile for most, tile in MERGE_TILES.items() if usual <= most)
     columns = min(columns, at.value_block)
     grid = (batch, cdiv(at.heads, heads), cdiv(at.value_dim, columns))
     merge_pieces[grid](results, at, pieces, heads, columns, **_options(stage2))

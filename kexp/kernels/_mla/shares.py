@@ -107,7 +107,10 @@ def note_span(
 def merge_pieces(
     results: ShareResults, AT: tl.constexpr, PIECES: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """Merges a cut sequence's pieces by a softmax over their log masses, reading PIECES of them at once."""
+    """Merges a cut sequence's pieces by a softmax over their log masses, reading PIECES of them at once.
+
+    The heads are a tile's first axis, so that the warps divide those. A sum across warps goes through shared memory.
+    """
     sequence = tl.program_id(0).to(tl.int64)
     worker, count = tl.load(results.spans + 2 * sequence), tl.load(results.spans + 2 * sequence + 1)
     if count > 1:
@@ -120,12 +123,12 @@ def merge_pieces(
         for first in range(0, count, PIECES):
             pieces = first + tl.arange(0, PIECES)
             rows, real = (2 * (worker + pieces) + (pieces == 0)) * AT.heads, pieces < count
-            at = results.log_masses + rows[:, None] + tl.minimum(heads, AT.heads - 1)[None, :]
-            scores = tl.load(at, real[:, None], other=float("-inf"))
-            at = results.pieces + (rows * AT.value_dim)[:, None, None] + tile[None, :, :]
-            values = tl.load(at, real[:, None, None] & inside[None, :, :], other=0.0)
-            higher = tl.maximum(top, tl.max(scores, 0))
-            fade, weights = tl.exp2(top - higher), tl.exp2(scores - higher[None, :])
-            total = total * fade[:, None] + tl.sum(weights[:, :, None] * values, 0)
-            top, mass = higher, mass * fade + tl.sum(weights, 0)
+            at = results.log_masses + tl.minimum(heads, AT.heads - 1)[:, None] + rows[None, :]
+            scores = tl.load(at, real[None, :], other=float("-inf"))
+            at = results.pieces + (rows * AT.value_dim)[None, :, None] + tile[:, None, :]
+            values = tl.load(at, real[None, :, None] & inside[:, None, :], other=0.0)
+            higher = tl.maximum(top, tl.max(scores, 1))
+            fade, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
+            total = total * fade[:, None] + tl.sum(weights[:, :, None] * values, 1)
+            top, mass = higher, mass * fade + tl.sum(weights, 1)
         tl.store(results.out + sequence * AT.heads * AT.value_dim + tile, total / mass[:, None], inside)
