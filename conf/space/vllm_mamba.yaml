@@ -4,3 +4,4 @@ knobs:
   num_warps: pow2 1..8
 hints:
   - BLOCK_SIZE_M <= max(4, next_pow2(head_dim))
+# It has no seeds, since a search tries all of so few configs.
