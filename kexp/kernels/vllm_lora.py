@@ -27,8 +27,10 @@ from kexp.kernels._served.stubs import VLLM, addresses_of
 from kexp.models.layers import Projection
 
 KEXP = {"family": "lora", "sizes": ["M"], "strict": True}
+ADAPTERS = "token_lora_mapping"
 
 Weights = tuple[Tensor, ...]
+Batch = dict[str, Tensor]
 vllm = SimpleNamespace()
 
 
@@ -49,6 +51,20 @@ def shared(cases: Sequence[Case], op: str, rank: int, max_loras: int, dtype: str
     return {layer: weights(Projection.parse(layer)) for layer in dict.fromkeys(case["layer"] for case in cases)}
 
 
+def sorted_by_adapter(adapters: Tensor, max_loras: int) -> Batch:
+    """Groups the tokens, as a server does once for all layers. One slot is for tokens with no adapter."""
+    slots, (used, counts) = max_loras + 1, adapters.unique(return_counts=True)
+    return {
+        ADAPTERS: adapters,
+        "token_indices_sorted_by_lora_ids": adapters.argsort(stable=True).int(),
+        "num_tokens_per_lora": padded(counts, slots, 0),
+        "lora_token_start_loc": padded(torch.cat([counts.new_zeros(1), counts.cumsum(0)]), slots + 1, 0),
+        "lora_ids": padded(used, slots, -1),
+        "no_lora_flag_cpu": torch.tensor([False]),
+        "num_active_loras": torch.tensor([slots], dtype=torch.int32),
+    }
+
+
 def inputs(
     layer: str,
     M: int,
@@ -60,15 +76,17 @@ def inputs(
     shared: dict[str, Weights],
     draw: int = 0,
     add_inputs: bool = True,
-) -> tuple[Tensor, Weights, Tensor, Tensor | None, bool]:
-    shape, adapters = Projection.parse(layer), adapter_of_each_token(M, 1 if draw % 2 else max_loras, device)
+) -> tuple[Tensor, Weights, Batch, Tensor | None, bool]:
+    shape = Projection.parse(layer)
+    batch = sorted_by_adapter(adapter_of_each_token(M, 1 if draw % 2 else max_loras, device), max_loras)
     if op == "shrink":
-        return torch.randn(M, shape.K, dtype=torch_dtype(dtype), device=device), shared[layer], adapters, None, False
+        return torch.randn(M, shape.K, dtype=torch_dtype(dtype), device=device), shared[layer], batch, None, False
     y = torch.randn(M, shape.N, dtype=torch_dtype(dtype), device=device)
-    return torch.randn(len(shape.slices), M, rank, device=device), shared[layer], adapters, y, add_inputs
+    return torch.randn(len(shape.slices), M, rank, device=device), shared[layer], batch, y, add_inputs
 
 
-def reference(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> Tensor | None:
+def reference(x: Tensor, weights: Weights, batch: Batch, y: Tensor | None, add_inputs: bool) -> Tensor | None:
+    adapters = batch[ADAPTERS]
     if y is None:
         return SCALING * torch.stack([for_each_adapter(x, a[:, 0], adapters) for a in weights])
     parts = [for_each_adapter(part, b[:, 0], adapters).to(y) for part, b in zip(x, weights, strict=True)]
@@ -76,24 +94,7 @@ def reference(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, a
     return None
 
 
-def prepare(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> tuple[Any, ...]:
-    """Sorts the tokens by adapter, as a server does once for all layers. One slot is for tokens with no adapter."""
-    slots, (used, counts) = len(weights[0]) + 1, adapters.unique(return_counts=True)
-    batch = {
-        "token_lora_mapping": adapters,
-        "token_indices_sorted_by_lora_ids": adapters.argsort(stable=True).int(),
-        "num_tokens_per_lora": padded(counts, slots, 0),
-        "lora_token_start_loc": padded(torch.cat([counts.new_zeros(1), counts.cumsum(0)]), slots + 1, 0),
-        "lora_ids": padded(used, slots, -1),
-        "no_lora_flag_cpu": torch.tensor([False]),
-        "num_active_loras": torch.tensor([slots], dtype=torch.int32),
-    }
-    return x, weights, batch, y, add_inputs
-
-
-def run(
-    x: Tensor, weights: Weights, batch: dict[str, Tensor], y: Tensor | None, add_inputs: bool, **config: int
-) -> Tensor | None:
+def run(x: Tensor, weights: Weights, batch: Batch, y: Tensor | None, add_inputs: bool, **config: int) -> Tensor | None:
     vllm.entry = config | {"num_ctas": 1}
     with addresses_of(weights[0]):
         if y is not None:
@@ -111,14 +112,15 @@ def default(layer: str, M: int, op: str, rank: int, max_loras: int) -> dict[str,
     return dict(vllm.default(op_type=op, **asked))
 
 
-def cost(x: Tensor, weights: Weights, adapters: Tensor, y: Tensor | None, add_inputs: bool) -> tuple[float, float]:
-    used = min(len(adapters), len(weights[0]))
+def cost(x: Tensor, weights: Weights, batch: Batch, y: Tensor | None, add_inputs: bool) -> tuple[float, float]:
+    tokens = len(batch[ADAPTERS])
+    used = min(tokens, len(weights[0]))
     moved = x.nbytes + used * sum(one[0].nbytes for one in weights) + (0 if y is None else (1 + add_inputs) * y.nbytes)
-    return 2.0 * len(adapters) * sum(one[0].numel() for one in weights), moved
+    return 2.0 * tokens * sum(one[0].numel() for one in weights), moved
 
 
 def sample_launch(config: dict[str, Any], op: str, rank: int) -> None:
     """Launches a small layer, which `kexp check` compiles to see whether the config fits."""
     case: dict[str, Any] = {"op": op, "rank": rank, "max_loras": 1, "dtype": "bf16", "device": "cpu"}
     weights = shared([Case(layer=(layer := "4096x4096"))], **case)
-    run(*prepare(*inputs(layer, 16, shared=weights, **case)), **config)
+    run(*inputs(layer, 16, shared=weights, **case), **config)

@@ -34,20 +34,18 @@ def test_vllms_lora(engine_source, device, engine, version, op, add_inputs):
     tile = {"block_m": 16, "block_n": 32, "block_k": 32, "split_k": 2, "num_warps": 4, "num_stages": 2}
     for draw, (layer, M) in enumerate(zip(LAYERS, (2, 20, 37), strict=True)):
         arguments = vllm_lora.inputs(layer, M, shared=weights, draw=draw, add_inputs=add_inputs, **settings)
-        assert len(arguments[2].unique()) == (1 if draw == 1 else min(M, 3))
+        assert len(arguments[2][vllm_lora.ADAPTERS].unique()) == (1 if draw == 1 else min(M, 3))
         assert_agrees(vllm_lora, arguments, tile)
     assert vllm_lora.default(LAYERS[0], 16, op, 8, 3)["block_m"] == (32 if op == "shrink" else 64)
 
 
 def test_weights_at_the_address_of_freed_ones_get_their_own_strides(engine_source, device):
     vllm_lora.load(str(engine_source("vllm")))
-    memory, adapters = (
-        torch.randn(2, 2 * 16 * 64, dtype=torch.float16, device=device),
-        torch.ones(4, device=device).int(),
-    )
+    memory = torch.randn(2, 2 * 16 * 64, dtype=torch.float16, device=device)
+    batch = vllm_lora.sorted_by_adapter(torch.ones(4, device=device).int(), max_loras=2)
     for K in (64, 32):
         weights = tuple(one[: 2 * 16 * K].view(2, 1, 16, K) for one in memory)
-        arguments = torch.randn(4, K, dtype=torch.float16, device=device), weights, adapters, None, False
+        arguments = torch.randn(4, K, dtype=torch.float16, device=device), weights, batch, None, False
         assert_agrees(vllm_lora, arguments, vllm_lora.default("64x16+16", 4, "shrink", 16, 2))
 
 
