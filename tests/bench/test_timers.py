@@ -22,6 +22,10 @@ class SimulatedGpu:
         self.neighbour_us = repeat(0)
         """For each join, how long the GPU then works for another process."""
 
+    @property
+    def holds(self):
+        return [self.EVICTION_US + spin for spin in self.spins]
+
     def wait(self, microseconds):
         self.now += microseconds
 
@@ -94,11 +98,12 @@ def test_the_gaps_between_launches_are_not_timed(gpu, python_us):
 
 def test_a_hold_that_proves_too_short_is_doubled_and_then_remembered(gpu):
     timer, call = DeviceTimer(True, gpu), gpu.call(("wait", 700), ("launch", 5))
+    gpu.spins, gpu.log = [], []
     timer.sample([call])
-    assert gpu.spins == [200, 400, 800]
+    assert gpu.holds == [200, 400, 800]
     assert gpu.log == ["reset", "evict", "run"] * 3
     timer.sample([call])
-    assert gpu.spins[3:] == pytest.approx([700 * timers.HOLD_MARGIN])
+    assert gpu.holds[3:] == pytest.approx([700 * timers.HOLD_MARGIN])
 
 
 def test_one_stall_of_the_host_is_soon_forgotten(gpu):
@@ -106,13 +111,25 @@ def test_one_stall_of_the_host_is_soon_forgotten(gpu):
     timer.sample([gpu.call(("wait", 3000), ("launch", 5))])
     for _ in range(12):
         assert timer.sample([gpu.call(("wait", 100), ("launch", 5))]) == pytest.approx([5])
-    assert gpu.spins[-1] == pytest.approx(100 * timers.HOLD_MARGIN)
+    assert gpu.holds[-1] == pytest.approx(100 * timers.HOLD_MARGIN)
 
 
 def test_a_long_kernel_holds_the_stream_for_the_next(gpu):
     call = gpu.call(("wait", 100), ("launch", 5000))
-    assert DeviceTimer(True, gpu).sample([call] * 4, expected_us=5000) == pytest.approx([5000] * 4)
+    timer, gpu.spins = DeviceTimer(True, gpu), []
+    assert timer.sample([call] * 4, expected_us=5000) == pytest.approx([5000] * 4)
     assert len(gpu.spins) == 1
+
+
+@pytest.mark.parametrize(("kernel_us", "spins_us"), [(20, [560, 340, 140, 140]), (200, [560, 160]), (1500, [560])])
+def test_a_host_that_is_slow_after_each_wait_loses_no_sample_and_spins_only_as_needed(gpu, kernel_us, spins_us):
+    timer = DeviceTimer(True, gpu)
+    calls = [gpu.call(("wait", python_us), ("launch", kernel_us)) for python_us in (400, 200, 200, 200)]
+    timer.sample(calls, kernel_us)
+    gpu.spins, gpu.log = [], []
+    assert timer.sample(calls, kernel_us) == pytest.approx([kernel_us] * 4)
+    assert gpu.log.count("run") == 4
+    assert gpu.spins == pytest.approx(spins_us)
 
 
 def test_a_kernel_that_is_faster_than_expected_is_held_after_all(gpu):
@@ -123,7 +140,7 @@ def test_a_kernel_that_is_faster_than_expected_is_held_after_all(gpu):
 def test_a_wait_for_the_device_is_timed(gpu):
     call = gpu.call(("launch", 10), ("synchronize",), ("wait", 30), ("launch", 10))
     assert DeviceTimer(True, gpu).sample([call]) == pytest.approx([50])
-    assert gpu.spins[-1] == MAX_HOLD_US
+    assert gpu.holds[-1] == MAX_HOLD_US
 
 
 def test_a_warm_sample_follows_an_untimed_call_on_the_same_inputs(gpu):

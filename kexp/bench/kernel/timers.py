@@ -17,7 +17,7 @@ from kexp.hardware.gpu import AmdGpu, Gpu
 
 CYCLES_PER_US = 2000  # a slower clock only makes the hold longer
 FIRST_HOLD_US, MAX_HOLD_US = 200.0, 4000.0
-HOLD_MARGIN = 1.15  # over what queueing took last time; a hold that proves too short costs a sample
+HOLD_MARGIN = 1.5  # over the slowest queueing of the last launches; a hold that proves too short costs a sample
 HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 LATE_US = 3.0  # two events in a row lie 1.3 microseconds apart on an H200
 LATE_ON_HOST_US = 100.0  # waiting for an idle device takes about 10
@@ -168,6 +168,7 @@ class Span(NamedTuple):
     joined: Event
     """It follows the work of all streams."""
     was_held: bool
+    queueing_us: float
 
 
 class SpanTime(NamedTuple):
@@ -188,7 +189,8 @@ class DeviceTimer:
 
     def __init__(self, cold: bool, gpu: TimedDevice | None = None) -> None:
         self._cold, self._gpu = cold, gpu or TimedDevice(cold)
-        self._hold_us = FIRST_HOLD_US
+        self._hold_us, self._busy_until_us = FIRST_HOLD_US, 0.0
+        self._eviction_us = min(self._time_eviction() for _ in range(3)) if cold else 0.0
         self.threads = Threads()
         self.saw_late_work = False
         """Whether a launch of the last `sample` left work that the caller's stream did not wait for."""
@@ -209,10 +211,15 @@ class DeviceTimer:
 
     def _take(self, launches: Sequence[TimedCall], expected_us: float = 0.0) -> list[SpanTime]:
         gpu, samples = self._gpu, []
-        spans = [self._queue(launch, expected_us if number else 0.0) for number, launch in enumerate(launches)]
+        spans = [self._queue(launch, expected_us) for launch in launches]
         gpu.restore_stream()
-        unjoined_us = gpu.finish(spans[-1].joined) if spans else 0.0
-        for start, end, joined, was_held in spans:
+        if not spans:
+            return []
+        unjoined_us, self._busy_until_us = gpu.finish(spans[-1].joined), 0.0
+        # The slowest is mostly the first, for which the host has just woken up.
+        slowest_us = max(span.queueing_us for span in spans)
+        self._hold_us = min(MAX_HOLD_US, max(HOLD_DECAY * self._hold_us, HOLD_MARGIN * slowest_us))
+        for start, end, joined, was_held, _ in spans:
             # Without a hold, the host's own delay lies between the last two events, and hides what else does.
             is_late = was_held and gpu.elapsed_us(end, joined) > LATE_US
             time_us = gpu.elapsed_us(start, end if was_held and not is_late else joined) + unjoined_us
@@ -237,13 +244,16 @@ class DeviceTimer:
         self.saw_late_work |= not is_gpu_busy
         return time_us
 
-    def _queue(self, launch: TimedCall, head_start_us: float) -> Span:
+    def _queue(self, launch: TimedCall, expected_us: float) -> Span:
+        """Queues a launch behind a hold. The eviction and earlier launches count towards it, and a spin fills it."""
         gpu, linger_us = self._gpu, 2 * LINGER_US if launch.inspect else 0.0  # a sleep overshoots
         while True:
-            began = perf_counter()
+            began_us = perf_counter() * 1e6
             self._prepare_cache(launch)
-            if self._hold_us + linger_us > head_start_us:
-                gpu.spin(self._hold_us + linger_us - head_start_us)
+            backlog_us = max(0.0, self._busy_until_us - began_us)
+            spin_us = max(0.0, self._hold_us + linger_us - backlog_us - self._eviction_us)
+            if spin_us:
+                gpu.spin(spin_us)
             start = gpu.record()
             gpu.fork_streams(start)
             result = _complete(launch, self.threads)
@@ -251,17 +261,26 @@ class DeviceTimer:
             if launch.inspect:
                 sleep(LINGER_US / 1e6)
             gpu.join_streams()
-            span = Span(start, end, gpu.record(), not gpu.has_reached(start))
-            if span.was_held:
-                queued_us = (perf_counter() - began) * 1e6 - linger_us
-                self._hold_us = min(MAX_HOLD_US, max(HOLD_DECAY * self._hold_us, HOLD_MARGIN * queued_us))
+            joined = gpu.record()
+            if was_held := not gpu.has_reached(start):
+                self._busy_until_us = began_us + backlog_us + self._eviction_us + spin_us + expected_us
                 break
-            if self._hold_us == MAX_HOLD_US and not head_start_us:
+            self._busy_until_us = 0.0
+            if self._hold_us == MAX_HOLD_US and not backlog_us:
                 break  # `run` waits for the device itself, and a server would wait too
-            self._hold_us, head_start_us, result = min(MAX_HOLD_US, 2 * self._hold_us), 0.0, None
+            self._hold_us, result = min(MAX_HOLD_US, 2 * self._hold_us), None
+        queueing_us = perf_counter() * 1e6 - began_us - linger_us
         if launch.inspect:
             launch.inspect(result)
-        return span
+        return Span(start, end, joined, was_held, queueing_us)
+
+    def _time_eviction(self) -> float:
+        """Returns how long evicting the cache holds the stream, which the spin then need not."""
+        self._gpu.spin(FIRST_HOLD_US)
+        start = self._gpu.record()
+        self._gpu.evict_l2()
+        self._gpu.finish(end := self._gpu.record())
+        return self._gpu.elapsed_us(start, end)
 
     def _prepare_cache(self, launch: TimedCall) -> None:
         launch.reset()
