@@ -30,10 +30,10 @@ FOR_SERVERS = {
 
 
 def main(argv: list[str]) -> int:
-    return prepare(argv, make_parser())().status
+    return prepare(argv, make_parser(), runs_here=True)().status
 
 
-def prepare(argv: list[str], parser: argparse.ArgumentParser) -> Callable[[], "BatchResult"]:
+def prepare(argv: list[str], parser: argparse.ArgumentParser, runs_here: bool = False) -> Callable[[], "BatchResult"]:
     """Returns the work that these arguments ask for, which may be sent to another process."""
     end = argv.index("--") if "--" in argv else len(argv)
     own, server = secrets.conceal_overrides(argv[:end]), secrets.conceal_command(argv[end + 1 :])
@@ -54,6 +54,11 @@ def prepare(argv: list[str], parser: argparse.ArgumentParser) -> Callable[[], "B
         )
     command = shlex.join(["kexp", "tune", *own, *(["--", *server] if server else [])])
     # --help need not wait for these imports.
+    from kexp.runner.command import start_device_early
+
+    only_tunes = not (server or flags["verifies"] or flags["only_plan"] or flags["as_json"])
+    if runs_here and only_tunes and flags["hardware"] != "cpu":
+        start_device_early(overrides)
     from kexp.engines.servers import read_command
 
     if server and not read_command(server).syntax.engine:

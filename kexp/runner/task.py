@@ -18,7 +18,7 @@ from kexp.core.folder import locked
 from kexp.results.batch import JobOutcome
 from kexp.runner.job import run_job
 from kexp.search.plan import Plan
-from kexp.tracking.tracker import start_tracker
+from kexp.tracking.tracker import track_in_background
 
 NUMBER = "job_number"
 MOST_PRECOMPILED = 64  # configs of one job: a search would leave much of a larger space untried
@@ -55,10 +55,10 @@ class Task:
 
 
 def run_in_turn(task: Task) -> list[JobOutcome]:
-    """Runs the jobs one after another in this process.
+    """Runs the jobs one after another in this process, and logs each while the next one runs.
 
     A capture is many short jobs, each with too few configs to fill the cores. So all their kernels are sent to the
-    compile pool before the first job starts, and each job is logged while the next one runs.
+    compile pool before the first job starts.
     """
     batch = task.batch
     captured = {name: job for name, job in batch.jobs if isinstance(job, Job) and _is_of_a_capture(job)}
@@ -69,10 +69,10 @@ def run_in_turn(task: Task) -> list[JobOutcome]:
         except (KexpError, OSError) as error:  # the job will meet the same warnings and errors in its turn
             logger.debug("%s was not precompiled: %s", name, error)
     outcomes = []
-    for number, name in enumerate(batch.names):
+    for number, (name, one) in enumerate(batch.jobs):
         outcomes.append(task.run(number))
-        if name in captured and captured[name].tracking and not outcomes[-1].note:
-            start_tracker().start_logging(batch.folder / name)
+        if isinstance(one, Job) and one.in_suite and one.tracking and not outcomes[-1].note:
+            track_in_background(batch.folder / name)
     return outcomes
 
 

@@ -83,8 +83,12 @@ class Tracker:
         self._helper.stop()
 
     def _post(self, *request: object) -> None:
-        with suppress(OSError):
-            self._helper.connection.send(request)
+        connection = self._helper.connection
+        with suppress(EOFError, OSError):
+            while self._unread and connection.poll():  # with both pipes full, each process would wait for the other
+                connection.recv()
+                self._unread -= 1
+            connection.send(request)
             self._unread += 1
 
     def _call(self, *request: object) -> Any:
@@ -110,6 +114,15 @@ _tracker_for = cache(Tracker)
 def start_tracker() -> Tracker:
     """Returns the one tracker that all the jobs of a command share. The first call starts it, and does not wait."""
     return _tracker_for(Store.from_environment())
+
+
+def track_in_background(folder: Path) -> None:
+    """Logs a finished job while the next one runs, if this process is the one that will log their batch.
+
+    A server is left for the end: one that does not answer would cost its time limit once for each job.
+    """
+    if _tracker_for.cache_info().currsize and start_tracker().store.file:
+        start_tracker().start_logging(folder)
 
 
 def track(folder: Path) -> None:

@@ -121,8 +121,9 @@ def with_status(stage: BatchResult, has_failed: bool) -> BatchResult:
 
 
 def run_stage(request: TuneRequest, batch: BatchRequest) -> BatchResult:
-    """Runs the batch in a process of its own, so that no worker holds the GPU's memory when a server starts."""
-    return run_isolated(partial(run_request, replace(batch, config_dir=request.config_dir), request.remote_listener))
+    """Runs the batch. Before a race it gets a process of its own, so that no worker keeps the GPU's memory."""
+    run = partial(run_request, replace(batch, config_dir=request.config_dir), request.remote_listener)
+    return run_isolated(run) if request.races else run()
 
 
 def with_jobs(result: BatchResult, stage: BatchResult) -> BatchResult:

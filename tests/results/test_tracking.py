@@ -22,6 +22,7 @@ from helpers import (
     wait_for_no_process_in,
 )
 
+from kexp.tracking.tracker import Store, Tracker
 from kexp.tracking.ui import read_view
 
 REPLAY = ("run", f"replay={MIXTRAL}", "strategy=random", "out=run")
@@ -101,6 +102,14 @@ def test_eight_processes_log_to_one_new_store():
     _, parents, children = parents_and_children()
     assert sorted(parent.info.run_name for parent in parents) == [f"{number} (replay)" for number in range(8)]
     assert len(children) == 8
+
+
+def test_any_number_of_jobs_can_be_logged_in_the_background():
+    tracker = Tracker(Store.from_environment())
+    for number in range(3000):  # more answers than a pipe holds
+        tracker.start_logging(Path(f"job_{number}"))
+    assert tracker.experiment_id() == "1"
+    tracker.stop()
 
 
 def test_cases_on_two_axes_get_a_heat_map():
