@@ -132,6 +132,13 @@ def test_a_host_that_is_slow_after_each_wait_loses_no_sample_and_spins_only_as_n
     assert gpu.spins == pytest.approx(spins_us)
 
 
+def test_a_stall_while_the_eviction_is_timed_spoils_no_sample(gpu):
+    gpu.evict_l2 = lambda: gpu.wait(5000)
+    timer = DeviceTimer(True, gpu)
+    del gpu.evict_l2
+    assert timer.sample([gpu.call(("wait", 300), ("launch", 5))] * 3) == pytest.approx([5] * 3)
+
+
 def test_a_kernel_that_is_faster_than_expected_is_held_after_all(gpu):
     call = gpu.call(("wait", 150), ("launch", 3))
     assert DeviceTimer(True, gpu).sample([call] * 3, expected_us=5000) == pytest.approx([3] * 3)

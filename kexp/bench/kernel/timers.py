@@ -18,6 +18,7 @@ from kexp.hardware.gpu import AmdGpu, Gpu
 CYCLES_PER_US = 2000  # a slower clock only makes the hold longer
 FIRST_HOLD_US, MAX_HOLD_US = 200.0, 4000.0
 HOLD_MARGIN = 1.5  # over the slowest queueing of the last launches; a hold that proves too short costs a sample
+MAX_EVICTION_US = 100.0  # a longer one was timed during a stall, and to count on it would leave the stream unheld
 HOLD_DECAY = 0.7  # how fast one slow moment of the host is forgotten
 LATE_US = 3.0  # two events in a row lie 1.3 microseconds apart on an H200
 LATE_ON_HOST_US = 100.0  # waiting for an idle device takes about 10
@@ -190,7 +191,7 @@ class DeviceTimer:
     def __init__(self, cold: bool, gpu: TimedDevice | None = None) -> None:
         self._cold, self._gpu = cold, gpu or TimedDevice(cold)
         self._hold_us, self._busy_until_us = FIRST_HOLD_US, 0.0
-        self._eviction_us = min(self._time_eviction() for _ in range(3)) if cold else 0.0
+        self._eviction_us = min(MAX_EVICTION_US, *(self._time_eviction() for _ in range(3))) if cold else 0.0
         self.threads = Threads()
         self.saw_late_work = False
         """Whether a launch of the last `sample` left work that the caller's stream did not wait for."""
