@@ -57,7 +57,8 @@ def prepare(argv: list[str], parser: argparse.ArgumentParser, runs_here: bool = 
     from kexp.runner.command import start_device_early
 
     only_tunes = not (server or flags["verifies"] or flags["only_plan"] or flags["as_json"])
-    if runs_here and only_tunes and flags["hardware"] != "cpu":
+    # The engine's variables may choose the GPU, and are not set yet.
+    if runs_here and only_tunes and flags["hardware"] != "cpu" and not overrides.within("engine").given:
         start_device_early(overrides)
     from kexp.engines.servers import read_command
 
