@@ -113,7 +113,7 @@ class Records:
                 if job.data.tags.get(PARENT_TAG) != parent:
                     self._client.set_tag(job.info.run_id, PARENT_TAG, parent)
                 if is_new and job.info.run_name != name:
-                    self._client.update_run(job.info.run_id, name=name[:250])
+                    self._runs.rename(job, name)
         return is_new or has_new_job
 
     def _parent_of(self, jobs: Sequence[Any], kind: BatchKind) -> Any:

@@ -96,6 +96,13 @@ class MlflowRuns:
         for outdated in logged.values():
             self.client.delete_run(outdated.run_id)
 
+    def rename(self, run: Any, name: str) -> None:
+        """Renames a run, and those of its children whose names end with its own."""
+        old = run.info.run_name
+        for one in (*self.tagged(PARENT_TAG, run.info.run_id), run):
+            if one.info.run_name.endswith(old):
+                self.client.update_run(one.info.run_id, name=f"{one.info.run_name.removesuffix(old)}{name}"[:250])
+
     def _upload(self, run_id: str, page: Page, files: Mapping[str, bytes]) -> None:
         grids = {f"{name}.json": _as_json(grid).encode() for name, grid in page.grids.items()}
         with TemporaryDirectory() as drafts:

@@ -65,6 +65,9 @@ def test_a_sweep_keeps_one_page_as_it_grows(cli):
     client, (sweep,), others = parents_and_children()
     jobs = [run for run in others if run.data.tags["mlflow.parentRunId"] == sweep.info.run_id]
     assert (sweep.data.metrics["jobs"], len(jobs), len(others)) == (3, 3, 3 + 3 * 2)
+    job_names = {job.info.run_id: job.info.run_name for job in jobs}
+    for case in (run for run in others if run not in jobs):
+        assert case.info.run_name.endswith(job_names[case.data.tags["mlflow.parentRunId"]])
     assert {"time.png", "jobs.png", "report.html"} <= {one.path for one in client.list_artifacts(sweep.info.run_id)}
     view = read_view(client.get_experiment("1").tags["mlflow.sharedViewState.kexp"])
     listed = client.search_runs(["1"], view["searchFilter"], order_by=[f"{view['orderByKey']} DESC"])
