@@ -117,9 +117,9 @@ def start_tracker() -> Tracker:
 
 
 def track_in_background(folder: Path) -> None:
-    """Logs a finished job while the next one runs, if this process is the one that will log their batch.
+    """Logs a finished job while other work goes on, if this process is the one that will log their batch.
 
-    A server is left for the end: one that does not answer would cost its time limit once for each job.
+    A remote store is left for the end: one that does not answer would cost its time limit once for each job.
     """
     if _tracker_for.cache_info().currsize and start_tracker().store.file:
         start_tracker().start_logging(folder)

@@ -26,7 +26,7 @@ from kexp.report.text import markdown
 from kexp.results.batch import BatchKind, BatchResult, JobOutcome, claimed
 from kexp.results.export import replace_file
 from kexp.results.run import Run
-from kexp.tracking.tracker import start_tracker, track
+from kexp.tracking.tracker import start_tracker, track, track_in_background
 from kexp.tuning.program import report, starts
 from kexp.tuning.program.kernels import (
     CAPTURED,
@@ -175,7 +175,7 @@ class ProgramTuning:
         }
         self._add(run_kernels(self._request, further, keys))
         for run in self._result.runs if logs_ahead else ():
-            start_tracker().start_logging(run.folder)
+            track_in_background(run.folder)
         return dict.fromkeys(nearest, 0.0) | seconds
 
     def _search_s(self, unpinned: Start) -> float:
