@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
 
 
 def prepare(argv: list[str], parser: argparse.ArgumentParser, runs_here: bool = False) -> Callable[[], "BatchResult"]:
-    """Returns the work that these arguments ask for, which may be sent to another process."""
+    """Returns the work that these arguments ask for. Unless it `runs_here`, it may be sent to another process."""
     end = argv.index("--") if "--" in argv else len(argv)
     own, server = secrets.conceal_overrides(argv[:end]), secrets.conceal_command(argv[end + 1 :])
     flags = vars(parser.parse_intermixed_args(own))
