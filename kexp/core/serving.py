@@ -114,6 +114,8 @@ class Workload:
     """Fields for every request, which override a row's own."""
     turns: int | None = None
     """The most turns to send of each conversation."""
+    warmup_len: int = 0
+    """A start is also sent batches of every size up to this many tokens."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from kexp.tuning.stubs import write_overlay
 KNOB = "tables"
 # The rivals: the new settings, the tables alone, both, and both with Triton forced.
 UNTUNED, ALONE, TUNED, FORCED = "untuned", "alone", "tuned", "forced"
+LARGEST_BATCH = 16384  # in tokens; no engine's table has a larger key
 
 
 class Race(NamedTuple):
@@ -136,6 +137,10 @@ def verify(
     forced = variables | {name: value for edit in forcing for name, value in edit.variables.items()}
     flags = {TODAY: [], UNTUNED: [], ALONE: [], TUNED: [], FORCED: [word for edit in forcing for word in edit.flags]}
     experiment, random = serving_experiment(request, folder, [move.as_flags() for move in moves], tuned)
+    if tuned:
+        # vLLM compiles an entry for long prompts at its first use, which stalls every stream for a second or two.
+        # The race leaves them all in Triton's cache, where the user's next start finds them.
+        experiment["workload"].setdefault("warmup_len", LARGEST_BATCH)
     experiment["engine"]["knobs"] |= {name: {"env": name} for name in forced}
     experiment["engine"]["knobs"][KNOB] = {
         "flags": flags,

@@ -59,6 +59,8 @@ class Connection(asyncio.Protocol):
             ):
                 said = f"the key is {given.api_key}".encode()
                 self.transport.write(b"HTTP/1.1 401 No\r\nContent-Length: %d\r\n\r\n%s" % (len(said), said))
+            elif body and len(json.loads(body).get("prompt", "")) > int(os.environ.get("LONGEST_PROMPT", 10**9)):
+                self.transport.write(b"HTTP/1.1 400 Too long\r\nContent-Length: 0\r\n\r\n")
             elif body:
                 self.complete(json.loads(body))
             else:

@@ -8,10 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 from helpers import DATA, QUIET, mlflow_client, python, trials, write_json, write_yaml
 from safetensors import safe_open
 
 import kexp
+from kexp.config.groups import CONF
 from kexp.core.point import Point
 from kexp.core.trial import Gain
 from kexp.engines.plan import InstalledModule, TableRequirement, Usage, Used
@@ -144,11 +146,11 @@ def test_a_servers_own_command_is_raced_and_handed_back(tune, cli, engine_source
 def tune_command(tune, cli, engine_source):
     """`kexp tune -- vllm serve`, with the shipped levers that apply on a CPU, less one that always would."""
 
-    def call(config, levers, flags=""):
+    def call(config, levers, flags="", more=()):
         write_json("model/config.json", **config)
         words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
         words += ("workload.output_len=16", *(f"engine.levers.{one}" for one in ("long_steps=null", *levers)))
-        return cli("tune", *words, "--", "venv/bin/vllm", "serve", "model", *flags.split()).stdout
+        return cli("tune", *words, *more, "--", "venv/bin/vllm", "serve", "model", *flags.split()).stdout
 
     return call
 
@@ -170,6 +172,19 @@ def test_adapters_that_won_a_second_stream_get_the_tables_that_it_reads(tune_com
     tune_command(DENSE, ["lora_stream={when:true,env:{MOCK_PACE:0.5}}"], "--enable-lora")
     assert {path.stem for path in Path("tuned").glob("*.json")} == {"interpreter_SHRINK", "interpreter_EXPAND_FALSE"}
     assert script() == ([SECOND_STREAM, FOLDER], "--enable-lora")
+
+
+def test_the_race_leaves_every_entry_for_long_prompts_compiled(tune_command, monkeypatch):
+    monkeypatch.setenv("PROMPTS", "prompts")
+    tune_command(DENSE, ["lora_stream=null"], "--enable-lora", ["workload={warmup:1,input_len:8}"])
+    sent = [json.loads(line) for line in Path("prompts").read_text().splitlines()]
+    assert script() == ([FOLDER], "--enable-lora") and {model for *_, model in sent} == {"adapter0"}
+    for family in ("vllm_lora_shrink", "vllm_moe_lora", "vllm_dense", "vllm_moe", "sglang_moe"):
+        keys = yaml.safe_load((CONF / f"cases/{family}.yaml").read_text())["M"]
+        for server in {pid for pid, *_ in sent}:
+            sizes = [len(prompt) for pid, prompt, _ in sent if pid == server]
+            compiled = {(min(keys, key=lambda key: abs(key - size)), size % 16 == 0) for size in sizes}
+            assert compiled >= {(key, is_aligned) for key in keys if key >= 32 for is_aligned in (True, False)}
 
 
 @pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", [SECOND_STREAM])])

@@ -17,6 +17,7 @@ from helpers import COMMAND, DATA, QUIET, environment, mlflow_client, table, tri
 
 from kexp.bench.serving import fleet, load, server, server_run
 from kexp.bench.serving.bench import ServingBench
+from kexp.config.groups import EXPERIMENTS
 from kexp.core import events
 from kexp.core.errors import KexpError
 from kexp.core.trial import Status, Trial
@@ -53,6 +54,17 @@ def test_the_quickstart_needs_no_gpu_and_no_download(cli, monkeypatch):
     assert {trial["metrics"]["tokens"] for trial in searched} == {16 * 8}
     assert list(Path("outputs/mlartifacts").rglob("pareto.png"))
     assert any("tokens_per_s" in run.data.metrics for run in mlflow_client("outputs/mlflow.db").search_runs(["1"]))
+
+
+def test_the_rising_prompts_end_at_a_refusal_and_hide_no_crash(cli, monkeypatch):
+    monkeypatch.setenv("LONGEST_PROMPT", "48")
+    base = str(EXPERIMENTS / "models/llama_8b")
+    workload = WORKLOAD | {"warmup_len": 100, "models": [base, "adapter"]}
+    cli("run", experiment(["plain", "abort"], workload=workload, model={"config": base}, strategy="grid"), QUIET)
+    assert [trial["status"] for trial in trials("run")] == ["ok", "crashed"]
+    sent = [json.loads(line) for line in Path("prompts").read_text().splitlines()]
+    assert [(len(prompt), model) for _, prompt, model in sent[:5]] == [(n, "adapter") for n in (16, 17, 32, 33, 48)]
+    assert len(sent[5][1]) == WORKLOAD["input_len"]
 
 
 def test_every_failure_is_a_trial_and_no_server_is_left(cli, tmp_path):

@@ -1,8 +1,9 @@
 """Builds the requests of a workload, from a file's samples or synthetic ones, and their times of arrival."""
 
+import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, cycle
 from pathlib import Path
@@ -21,6 +22,8 @@ BLOCK_SIZES = (512, 16, 32, 64, 128, 256)
 DEFAULT_SAMPLES = 128
 FIRST_ID = 10  # the ids below are often special
 SALT = 2  # the tokens with which each round opens its prompts
+ALIGNED = 16  # Triton compiles a kernel once for the multiples of this, and once for all other sizes
+SIZE_STEP = 4 / 3  # each of a table's entries for long prompts serves a range of sizes that is wider than this
 # Each is one token in the common vocabularies, so that a length in words is near one in tokens.
 WORDS = ("time", "year", "people", "way", "day", "man", "thing", "life", "child", "world", "school", "state", "hand")
 
@@ -60,6 +63,17 @@ def make_requests(workload: Workload, as_tokens: bool, seed: int) -> list[Reques
         )
         for one, name in zip(requests, cycle(workload.models or [None]))
     ]
+
+
+def rising_prompts(workload: Workload, as_tokens: bool, base_model: str) -> Iterator[Request]:
+    """Yields prompts that, sent one at a time, make an engine compile the kernels for every size of batch."""
+    adapter = next((name for name in workload.models if name != base_model), None)  # only those run LoRA's kernels
+    rng, size = random.Random(0), ALIGNED
+    while size < workload.warmup_len:
+        for length in (size, size + 1):
+            ids = rng.choices(range(FIRST_ID, workload.vocab_size), k=length)
+            yield Request(_prompt(ids, as_tokens), 1, model=adapter)
+        size = ALIGNED * math.ceil(SIZE_STEP * size / ALIGNED)
 
 
 def arrivals(requests: Sequence[Request], rate: float | None, speed: float | None, seed: int) -> list[float] | None:

@@ -24,7 +24,7 @@ from kexp.bench.serving.client import Client
 from kexp.bench.serving.command import SHOWN_PORT, command_for, fill_in, write_tokenizer
 from kexp.bench.serving.load import LoadGenerator, round_metrics, sampling_memory
 from kexp.bench.serving.max_rate import find_max_rate
-from kexp.bench.serving.requests import Request, arrivals, salted
+from kexp.bench.serving.requests import Request, arrivals, rising_prompts, salted
 from kexp.bench.serving.samples import as_text
 from kexp.bench.serving.server import Failure, Server, reserved_port, warnings_in
 from kexp.bench.serving.task import task_score
@@ -100,7 +100,7 @@ class ServerRun:
         self.footprint, self.start_s = Footprint(), 0.0
 
     async def start(self) -> None:
-        workload, (*_, starting), began = self._serving.workload, self._experiment.method.time_limits, time.monotonic()
+        (*_, starting), began = self._experiment.method.time_limits, time.monotonic()
         write_json(self._command.options_file, self._command.options)  # JSON is YAML
         if self._command.tokenizer:
             requests = self._traffic.requests
@@ -117,9 +117,8 @@ class ServerRun:
                 await self.client.find_served_name(starting)
             if self._traffic.as_chat is None:
                 self._traffic.as_chat = await self._takes_chat(starting)
-            if workload.warmup:  # a first request may compile kernels, which belongs to starting
-                first = self._salted_requests()[: workload.warmup]
-                await self._load(starting).send(first, None, None)
+            if self._serving.workload.warmup:  # a first request may compile kernels, which belongs to starting
+                await self._warm_up(starting)
         except Failure as failure:
             raise server.explain(failure, at_start=True) from None
         self._report(traffic=self._traffic.summary)
@@ -258,6 +257,17 @@ class ServerRun:
             raise Failure(Status.ERROR, f"every reply ended at its first token{advice}")
         details = {"client_saturated": outcome.was_saturated, "memory": memory}
         return round_metrics(outcome, schedule, memory, others_bytes, joules), details
+
+    async def _warm_up(self, limit: TimeLimit) -> None:
+        workload, load = self._serving.workload, self._load(limit)
+        try:
+            for request in rising_prompts(workload, self._serving.engine.takes_tokens, self.client.model):
+                await load.send([salted(request, next(self._salts), workload.vocab_size, None)], None, None)
+        except Failure as failure:
+            # A server refuses a prompt that is too long for it. If it has crashed instead, the next requests fail too.
+            if failure.status is not Status.ERROR:
+                raise
+        await load.send(self._salted_requests()[: workload.warmup], None, None)
 
     async def _takes_chat(self, limit: TimeLimit) -> bool:
         """Whether there are conversations, and a chat template for them. A base model has none."""

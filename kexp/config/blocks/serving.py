@@ -289,6 +289,7 @@ def _workload(fields: Fields, can_stop: bool, has_chat: bool) -> Workload:
         ignore_eos,
         point(sampling),
         fields.integer("turns"),
+        fields.integer("warmup_len", least=0) or 0,
     )
     if workload.shared_prefix > workload.input_len[0] and not file:
         raise fields.refuse("shared_prefix", f"at most the input length, {workload.input_len[0]}, of which it is part")
