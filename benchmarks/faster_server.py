@@ -24,7 +24,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 from typing import NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
@@ -139,11 +139,15 @@ def bench(rounds: list[tuple[int, list[str]]], scenario: Scenario, python: str, 
 
 
 def confirm_speed(ports: dict[str, int], scenario: Scenario, python: str, folder: Path) -> float:
-    """Returns the gain in tokens a second, from the medians of rounds in turns. The first round warms up."""
+    """Returns the gain in tokens a second, from the medians of rounds in turns. The first round warms up.
+
+    A median hides a stall, so the gain over all the rounds together is shown too.
+    """
     results = bench([(port, []) for port in ports.values()] * (1 + ROUNDS), scenario, python, folder)
-    before, after = ([one["output_throughput"] for one in results[first::2]] for first in (2, 3))
+    before, after = ([one["output_throughput"] for one in results[first::2]] for first in (0, 1))
     print(f"  tokens a second: today {list(map(round, before))}, serve.sh {list(map(round, after))}")
-    return median(after) / median(before)
+    print(f"  over all rounds, the first too: {harmonic_mean(after) / harmonic_mean(before):.3f}x")
+    return median(after[1:]) / median(before[1:])
 
 
 def confirm_rate(ports: dict[str, int], scenario: Scenario, python: str, folder: Path) -> float:
@@ -175,9 +179,8 @@ def wait_until_ready(server: subprocess.Popen, port: int) -> None:
 def prepare(name: str, options: argparse.Namespace) -> tuple[Scenario, Path]:
     folder = options.to.absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
-    os.environ.update(
-        QUIET, VLLM_CACHE_ROOT=f"{folder.parent}/vllm_cache", TRITON_CACHE_DIR=f"{folder.parent}/triton_cache"
-    )
+    os.environ.pop("TRITON_CACHE_DIR", None)  # torch then chooses it, as it does for most users
+    os.environ.update(QUIET, VLLM_CACHE_ROOT=f"{folder.parent}/vllm_cache", TRITON_HOME=str(folder.parent))
     if name in TASKS:
         return with_real_weights(name, options.real, folder), folder
     return with_random_weights(name, options.shapes, folder), folder
