@@ -17,6 +17,7 @@ LAUNCH = ("vllm", "serve")
 DEFAULT_LORA = (16, 1)  # the rank, and the adapters in a batch
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 SCHEDULER_FLAG = "--scheduler-cls"
+COMPILED = "Compiling a graph"  # in the log of a start that finds no graphs for its flags in the cache
 
 
 def device_tag(device_name: str) -> str:

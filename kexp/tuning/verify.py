@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kexp.core import events, layout
 from kexp.core.errors import InputError
@@ -15,7 +15,7 @@ from kexp.core.point import Config
 from kexp.core.serving import config_id
 from kexp.core.stats import SERVER, Noise, is_proved, paired_gain, server_noise
 from kexp.core.trial import Gain, Trial
-from kexp.engines import servers
+from kexp.engines import servers, vllm
 from kexp.engines.checks import loaded_files
 from kexp.engines.plan import TableRequirement, Used
 from kexp.engines.registry import ENGINES
@@ -163,7 +163,33 @@ def verify(
         }
         needs_check = bool(moves) and "weights" not in random and request.overrides.value("check.prompts") != "0"
         verification = _judge(stage.runs[0], files, random, needs_check)
+        verification = _warm_winner(request, stage.runs[0], experiment, verification)
     return with_status(stage, bool(verification.problems)), verification._replace(edits=sharing_limits(request))
+
+
+def _warm_winner(request: TuneRequest, run: Run, race: Mapping[str, Any], verification: Verification) -> Verification:
+    """Starts a winner with tables once more if it compiled its graphs in the race. One that then fails is out.
+
+    Such a start of vLLM keeps its Triton kernels in a folder where later starts, such as the user's, never look.
+    """
+    config = next((one.rival.config for one in verification.races if one.variant == verification.winner), None)
+    if config is None or config[KNOB] == UNTUNED or vllm.COMPILED not in _log(run, config):
+        return verification
+    events.status("The winner starts once more, so that your own start finds its kernels compiled.")
+    alone = {
+        "space": race["space"] | {"default": dict(config)},
+        "strategy": {"name": "list", "configs": [dict(config)]},
+        "cases": {"concurrency": [request.streams]},
+        "timing": {"max_rounds": 1},
+        "check": {"prompts": 0},
+    }
+    folder, overrides = run.folder.with_name("again"), request.race_overrides.without(*alone, "objective")
+    stage = run_servers(request, folder, "again", {**race, **alone}, overrides, fresh=True)
+    if not (errors := [trial.error for again in stage.runs for trial in again.trials if not trial.ok]):
+        return verification
+    others = [one for one in verification.races if one.rival.config != config]
+    problems = [*verification.problems, f"The server with {KNOB}={config[KNOB]} failed to restart: {errors[0]}"]
+    return _warm_winner(request, run, race, verification._replace(races=others, problems=problems))
 
 
 def _install(
@@ -192,8 +218,7 @@ def _judge(run: Run, files: Mapping[str, Sequence[Path]], random: list[str], nee
         if not (own := _races(run, configs.get(TODAY), configs.get(variant))):
             problems.append(f"The budget ended before the server with {KNOB}={variant} was raced at every load.")
             continue
-        log = read_text(run.folder / layout.SERVERS / config_id(configs[variant]) / "server.log", errors="replace")
-        seen = set(map(Path, loaded_files(log)))
+        seen = set(map(Path, loaded_files(_log(run, configs[variant]))))
         loaded += [path.name for path in files[variant] if path in seen]
         if missing := [path for path in files[variant] if path not in seen]:
             problems += [f"With {KNOB}={variant}, the log does not show {path} loaded." for path in missing]
@@ -204,6 +229,10 @@ def _judge(run: Run, files: Mapping[str, Sequence[Path]], random: list[str], nee
         else:
             races += own
     return Verification(races, list(dict.fromkeys(problems)), list(dict.fromkeys(loaded)), random, list(answers(run)))
+
+
+def _log(run: Run, config: Config) -> str:
+    return read_text(run.folder / layout.SERVERS / config_id(config) / "server.log", errors="replace")
 
 
 def _races(run: Run, today: Config | None, rival: Config | None) -> list[Race]:

@@ -2,6 +2,7 @@
 
 It is five times as fast with a table that it reads.
 MOCK_VLLM may be `deaf`, which reads none, `slow_triton`, `no_hook`, or `either`, where a table cancels MOCK_PACE.
+With `compiles`, the first start with some flags says that it compiles, and with `bad_cache` a forced one's next fails.
 `--pace-NAME FACTOR` and MOCK_PACE scale its time for a token, and FP8 weights halve it.
 `--broken` stops it from starting.
 """
@@ -22,6 +23,13 @@ files = (
 )
 for path in [] if mode == "deaf" else files:
     print(f"INFO Using configuration from {path} for a layer.", flush=True)
+print(f"INFO Triton's cache is {os.environ.get('TRITON_CACHE_DIR')}.", flush=True)
+graphs = Path(f"graphs_{is_forced}")
+if mode in ("compiles", "bad_cache") and not graphs.exists():
+    print("INFO Compiling a graph for compile range (1, 8192) takes 16.71 s", flush=True)
+    graphs.touch()
+elif mode == "bad_cache" and is_forced:
+    sys.exit("RuntimeError: the cached graph is damaged")
 with Path("started.jsonl").open("a") as started:
     print(json.dumps(words), file=started)
 gap_ms = 20 if mode == "slow_triton" and is_forced else 2 if files and mode != "deaf" else 10

@@ -146,11 +146,11 @@ def test_a_servers_own_command_is_raced_and_handed_back(tune, cli, engine_source
 def tune_command(tune, cli, engine_source):
     """`kexp tune -- vllm serve`, with the shipped levers that apply on a CPU, less one that always would."""
 
-    def call(config, levers, flags="", more=()):
+    def call(config, levers, flags="", more=(), expect=0):
         write_json("model/config.json", **config)
         words = ("--package", engine_source("vllm"), "--hardware", "cpu", "out=out", *BRIEF, *SERVING[2:])
         words += ("workload.output_len=16", *(f"engine.levers.{one}" for one in ("long_steps=null", *levers)))
-        return cli("tune", *words, *more, "--", "venv/bin/vllm", "serve", "model", *flags.split()).stdout
+        return cli("tune", *words, *more, "--", "venv/bin/vllm", "serve", "model", *flags.split(), expect=expect).stdout
 
     return call
 
@@ -185,6 +185,26 @@ def test_the_race_leaves_every_entry_for_long_prompts_compiled(tune_command, mon
             sizes = [len(prompt) for pid, prompt, _ in sent if pid == server]
             compiled = {(min(keys, key=lambda key: abs(key - size)), size % 16 == 0) for size in sizes}
             assert compiled >= {(key, is_aligned) for key in keys if key >= 32 for is_aligned in (True, False)}
+
+
+def test_a_winner_starts_again_only_if_it_compiled_its_graphs_in_the_race(tune_command, monkeypatch):
+    monkeypatch.setenv("MOCK_VLLM", "compiles")
+    monkeypatch.setenv("PROMPTS", "prompts")
+    tune_command(DENSE, ["lora_stream=null"], "--enable-lora")  # today's server has compiled for these flags
+    assert script() == ([FOLDER], "--enable-lora") and not Path("out/verify/again").exists()
+    tune_command(MOE, [], more=["workload.warmup=1", "cases.concurrency=[2,4]", "timing.max_rounds=4"])
+    assert script() == ([FOLDER], "--moe-backend triton")
+    (log,) = (path.read_text() for path in Path("out/verify/again").rglob("server.log"))
+    assert log.count("--moe-backend triton") == 1 and "Using configuration from" in log
+    assert len(trials("out/verify/again/run", None)) == 1
+    sent = [json.loads(line) for line in Path("prompts").read_text().splitlines()]
+    assert max(len(prompt) for pid, prompt, _ in sent if pid == sent[-1][0]) > 8192
+
+
+def test_a_winner_that_fails_to_restart_is_not_handed_back(tune_command, monkeypatch):
+    monkeypatch.setenv("MOCK_VLLM", "bad_cache")
+    said = tune_command(MOE, [], expect=1)
+    assert "the cached graph is damaged" in said and "unchanged" in Path("tuned/serve.sh").read_text()
 
 
 @pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", [SECOND_STREAM])])
