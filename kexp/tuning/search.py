@@ -1,10 +1,13 @@
 """Searches the levers, as an ordinary serving experiment, and shares the time among the stages."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+from unittest.mock import patch
 
 from kexp.bench.serving.bench import SEARCH_ROUNDS
 from kexp.core import events
@@ -14,6 +17,7 @@ from kexp.core.point import Config, Point
 from kexp.core.processes import usable_cores
 from kexp.core.stats import UNMEASURED_STARTS
 from kexp.core.trial import Trial
+from kexp.engines import vllm
 from kexp.engines.plan import TableRequirement
 from kexp.results.batch import BatchResult
 from kexp.results.run import Run
@@ -28,7 +32,7 @@ from kexp.tuning.stages import run_servers, with_status
 
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
 CONFIG_S, ROUND_S = 100, 3  # until they are measured: a start of an 8B model takes 60 to 100 s
-THREADS = "OMP_NUM_THREADS"
+THREADS, TRITON_CACHE = "OMP_NUM_THREADS", "TRITON_CACHE_DIR"
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
 CLEAR_GAIN = 1.1 * UNMEASURED_STARTS  # a gain that a race can prove with no second start of today's server
@@ -124,11 +128,22 @@ def _search(
     experiment["strategy"] = {"source": climb.__name__, "live": sorted({move.knob for move in moves if move.limits})}
     experiment["budget"] = {"configs": 1 + 3 * len(moves), "seconds": round(seconds / SEARCH_SHARE, 1)}
     overrides, fresh = request.race_overrides.without("timing"), request.overrides.is_set_to("fresh", True)
-    stage = run_servers(request, folder, "search", experiment, overrides, fresh)
+    with patch.dict(os.environ, _one_triton_cache(request)):  # a folder in `engine.env` would count as an input
+        stage = run_servers(request, folder, "search", experiment, overrides, fresh)
     if request.is_dry_run:
         return stage, Found()
     found = _read(stage.runs[0], moves) if stage.runs else Found(failure="No server was measured.")
     return with_status(stage, bool(found.failure)), found
+
+
+def _one_triton_cache(request: TuneRequest) -> dict[str, str]:
+    """Returns the variable with which all of vLLM's starts use Triton's default cache.
+
+    Without it, each start with new flags has an empty cache of its own, and takes 20 s longer.
+    """
+    if request.engine != vllm.NAME or request.line.variable(TRITON_CACHE):
+        return {}
+    return {TRITON_CACHE: str(Path(request.line.variable("TRITON_HOME") or Path.home(), ".triton", "cache"))}
 
 
 def _read(run: Run, moves: Sequence[Move]) -> Found:

@@ -344,6 +344,16 @@ def test_servers_that_load_adapters_together_share_the_cores(flags, threads, mon
     assert search.search(request, [], [], 1)[0].variable("OMP_NUM_THREADS") == threads
 
 
+@pytest.mark.parametrize("own", [None, "/mine"])
+def test_the_searchs_servers_share_tritons_cache_and_the_races_have_the_users_own(tune, monkeypatch, own):
+    monkeypatch.setenv("TRITON_HOME", "/home")
+    monkeypatch.setenv("TRITON_CACHE_DIR", own) if own else monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    tune(["fast"])
+    for stage, cache in {"search": own or "/home/.triton/cache", "verify": own}.items():
+        logs = [path.read_text() for path in Path("out", stage).rglob("server.log")]
+        assert len(logs) == 2 and all(f"Triton's cache is {cache}." in log for log in logs)
+
+
 def test_the_races_servers_start_together_where_the_command_leaves_room(tune, monkeypatch):
     for stage in ("search", "verify"):
         monkeypatch.setattr(f"kexp.tuning.{stage}.side_by_side", lambda *_: (4, []))
