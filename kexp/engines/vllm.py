@@ -17,6 +17,7 @@ LAUNCH = ("vllm", "serve")
 DEFAULT_LORA = (16, 1)  # the rank, and the adapters in a batch
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 SCHEDULER_FLAG = "--scheduler-cls"
+TRITON_CACHE = "TRITON_CACHE_DIR"  # without it, a start that compiles its graphs has a Triton cache of its own
 COMPILED = "Compiling a graph"  # in the log of a start that finds no graphs for its flags in the cache
 
 

@@ -32,7 +32,7 @@ from kexp.tuning.stages import run_servers, with_status
 
 LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes out of the levers'.
 CONFIG_S, ROUND_S = 100, 3  # until they are measured: a start of an 8B model takes 60 to 100 s
-THREADS, TRITON_CACHE = "OMP_NUM_THREADS", "TRITON_CACHE_DIR"
+THREADS = "OMP_NUM_THREADS"
 FAILED = "Today's server failed"
 RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
 CLEAR_GAIN = 1.1 * UNMEASURED_STARTS  # a gain that a race can prove with no second start of today's server
@@ -141,9 +141,10 @@ def _one_triton_cache(request: TuneRequest) -> dict[str, str]:
 
     Without it, each start with new flags has an empty cache of its own, and takes 20 s longer.
     """
-    if request.engine != vllm.NAME or request.line.variable(TRITON_CACHE):
+    if request.engine != vllm.NAME or request.line.variable(vllm.TRITON_CACHE):
         return {}
-    return {TRITON_CACHE: str(Path(request.line.variable("TRITON_HOME") or Path.home(), ".triton", "cache"))}
+    home = request.line.variable("TRITON_HOME") or request.line.variable("HOME") or Path.home()
+    return {vllm.TRITON_CACHE: str(Path(home, ".triton", "cache"))}
 
 
 def _read(run: Run, moves: Sequence[Move]) -> Found:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from pathlib import Path
 from statistics import geometric_mean
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from kexp.core import events, layout
@@ -173,8 +174,17 @@ def _warm_winner(request: TuneRequest, run: Run, race: Mapping[str, Any], verifi
     Such a start of vLLM keeps its Triton kernels in a folder where later starts, such as the user's, never look.
     """
     config = next((one.rival.config for one in verification.races if one.variant == verification.winner), None)
-    if config is None or config[KNOB] == UNTUNED or vllm.COMPILED not in _log(run, config):
+    if config is None or config[KNOB] == UNTUNED or request.line.variable(vllm.TRITON_CACHE):
         return verification
+    if vllm.COMPILED not in _log(run, config) or not (error := _start_alone(request, race, config)):
+        return verification
+    others = [one for one in verification.races if one.rival.config != config]
+    problems = [*verification.problems, f"The server with {KNOB}={config[KNOB]} failed to restart: {error}"]
+    return _warm_winner(request, run, race, verification._replace(races=others, problems=problems))
+
+
+def _start_alone(request: TuneRequest, race: Mapping[str, Any], config: Config) -> str | None:
+    """Starts one of the race's servers for its warm-up, and keeps no result. Returns the error if it fails."""
     events.status("The winner starts once more, so that your own start finds its kernels compiled.")
     alone = {
         "space": race["space"] | {"default": dict(config)},
@@ -183,13 +193,10 @@ def _warm_winner(request: TuneRequest, run: Run, race: Mapping[str, Any], verifi
         "timing": {"max_rounds": 1},
         "check": {"prompts": 0},
     }
-    folder, overrides = run.folder.with_name("again"), request.race_overrides.without(*alone, "objective")
-    stage = run_servers(request, folder, "again", {**race, **alone}, overrides, fresh=True)
-    if not (errors := [trial.error for again in stage.runs for trial in again.trials if not trial.ok]):
-        return verification
-    others = [one for one in verification.races if one.rival.config != config]
-    problems = [*verification.problems, f"The server with {KNOB}={config[KNOB]} failed to restart: {errors[0]}"]
-    return _warm_winner(request, run, race, verification._replace(races=others, problems=problems))
+    overrides = request.race_overrides.without(*alone, "objective")
+    with TemporaryDirectory(dir=request.folder.absolute()) as folder:  # where a launcher's job can write too
+        stage = run_servers(request, Path(folder), "restart", {**race, **alone}, overrides, fresh=True)
+        return next((trial.error for run in stage.runs for trial in run.trials), "its job ended before it was up")
 
 
 def _install(

@@ -344,12 +344,15 @@ def test_servers_that_load_adapters_together_share_the_cores(flags, threads, mon
     assert search.search(request, [], [], 1)[0].variable("OMP_NUM_THREADS") == threads
 
 
-@pytest.mark.parametrize("own", [None, "/mine"])
-def test_the_searchs_servers_share_tritons_cache_and_the_races_have_the_users_own(tune, monkeypatch, own):
-    monkeypatch.setenv("TRITON_HOME", "/home")
-    monkeypatch.setenv("TRITON_CACHE_DIR", own) if own else monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    tune(["fast"])
-    for stage, cache in {"search": own or "/home/.triton/cache", "verify": own}.items():
+@pytest.mark.parametrize(
+    ("variable", "searched", "raced"),
+    [("HOME", "a/.triton/cache", None), ("TRITON_HOME", "a/.triton/cache", None), ("TRITON_CACHE_DIR", "a", "a")],
+)
+def test_only_the_searchs_servers_are_given_tritons_default_cache(tune, monkeypatch, variable, searched, raced):
+    for name in ("TRITON_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    tune(["fast"], f"engine.env.{variable}=a")
+    for stage, cache in {"search": searched, "verify": raced}.items():
         logs = [path.read_text() for path in Path("out", stage).rglob("server.log")]
         assert len(logs) == 2 and all(f"Triton's cache is {cache}." in log for log in logs)
 

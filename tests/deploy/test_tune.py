@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from kexp.engines.plan import InstalledModule, TableRequirement, Usage, Used
 from kexp.report.pages import batch_page
 from kexp.results.batch import BatchResult
 from kexp.tuning import report
-from kexp.tuning.stages import tune_tables
+from kexp.tuning.stages import run_servers, tune_tables
 from kexp.tuning.stubs import write_overlay
 
 DENSE = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -187,24 +188,40 @@ def test_the_race_leaves_every_entry_for_long_prompts_compiled(tune_command, mon
             assert compiled >= {(key, is_aligned) for key in keys if key >= 32 for is_aligned in (True, False)}
 
 
-def test_a_winner_starts_again_only_if_it_compiled_its_graphs_in_the_race(tune_command, monkeypatch):
+@pytest.mark.parametrize(("cache", "starts"), [(None, 2), ("mine", 1)])
+def test_a_winner_that_compiled_its_graphs_into_a_cache_of_its_own_starts_again(
+    tune_command, monkeypatch, cache, starts
+):
     monkeypatch.setenv("MOCK_VLLM", "compiles")
     monkeypatch.setenv("PROMPTS", "prompts")
-    tune_command(DENSE, ["lora_stream=null"], "--enable-lora")  # today's server has compiled for these flags
-    assert script() == ([FOLDER], "--enable-lora") and not Path("out/verify/again").exists()
-    tune_command(MOE, [], more=["workload.warmup=1", "cases.concurrency=[2,4]", "timing.max_rounds=4"])
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    own = [f"engine.env.TRITON_CACHE_DIR={cache}"] if cache else []
+    tune_command(MOE, [], more=["workload.warmup=1", "cases.concurrency=[2,4]", "timing.max_starts=1", *own])
     assert script() == ([FOLDER], "--moe-backend triton")
-    (log,) = (path.read_text() for path in Path("out/verify/again").rglob("server.log"))
-    assert log.count("--moe-backend triton") == 1 and "Using configuration from" in log
-    assert len(trials("out/verify/again/run", None)) == 1
+    is_forced = ["--moe-backend" in line for line in Path("started.jsonl").read_text().splitlines()]
+    assert is_forced == [False, *[True] * starts]
     sent = [json.loads(line) for line in Path("prompts").read_text().splitlines()]
-    assert max(len(prompt) for pid, prompt, _ in sent if pid == sent[-1][0]) > 8192
+    assert len({pid for pid, prompt, _ in sent if len(prompt) > 8192}) == len(is_forced)
+    assert {path.parent for path in Path("out").rglob("servers")} == {Path("out/verify/run")}
 
 
-def test_a_winner_that_fails_to_restart_is_not_handed_back(tune_command, monkeypatch):
+def test_a_winner_that_found_its_graphs_compiled_starts_once(tune_command, monkeypatch):
+    monkeypatch.setenv("MOCK_VLLM", "compiles")
+    tune_command(DENSE, ["lora_stream=null"], "--enable-lora")
+    assert script() == ([FOLDER], "--enable-lora") and len(Path("started.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("cause", ["the cached graph is damaged", "its job ended"])
+def test_a_winner_that_fails_to_restart_is_not_handed_back(tune_command, monkeypatch, cause):
+    def without_its_job(request, folder, name, *rest, fresh):
+        stage = run_servers(request, folder, name, *rest, fresh=fresh)
+        return replace(stage, jobs={}) if name == "restart" else stage
+
     monkeypatch.setenv("MOCK_VLLM", "bad_cache")
-    said = tune_command(MOE, [], expect=1)
-    assert "the cached graph is damaged" in said and "unchanged" in Path("tuned/serve.sh").read_text()
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    if "job" in cause:
+        monkeypatch.setattr("kexp.tuning.verify.run_servers", without_its_job)
+    assert cause in tune_command(MOE, [], expect=1) and "unchanged" in Path("tuned/serve.sh").read_text()
 
 
 @pytest.mark.parametrize(("mode", "kept"), [("either", []), ("both", [SECOND_STREAM])])
