@@ -37,7 +37,7 @@ deployment:
   force: false
 
 check: {rtol: null, atol: null, compare: null, stress: null, prompts: 96, seconds: 30, max_len: null, task: null}
-timing: {cache: cold, warmup_rounds: 0, rounds: null, max_rounds: 16, max_starts: 4, repeats: 1, average: median, clock_mhz: null}
+timing: {cache: cold, warmup_rounds: 0, rounds: null, max_rounds: 16, max_starts: 4, clear_gain: 1.5, repeats: 1, average: median, clock_mhz: null}
 timeout: {compile_s: 120, derived_compile_s: 10, run_s: 30, start_s: 600}
 compile: {workers: null}
 

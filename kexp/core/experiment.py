@@ -127,6 +127,8 @@ class Method:
     """The most rounds that a server's finals grow to."""
     max_starts: int = 4
     """The most starts of today's server by which to measure how its starts differ."""
+    clear_gain: float = 1.5
+    """A server's gain that is proved past this ratio needs no second start."""
     derived_compile_s: float = 10.0
     """The limit on compiling a config of a derived space, which nobody is waiting for."""
 

@@ -126,10 +126,13 @@ def start_bias(starts: Sequence[Sequence[float]], least: float = SERVER.bias) ->
     return max(math.exp(bound), least)
 
 
-def needs_more_starts(gain: Gain, starts: Sequence[Sequence[float]]) -> bool:
-    """Returns whether the rounds prove a gain that the starts so far do not, and that further starts could."""
+def needs_more_starts(gain: Gain, starts: Sequence[Sequence[float]], clear_gain: float = LARGE) -> bool:
+    """Returns whether the rounds prove a gain that the starts so far do not, and that further starts could.
+
+    A gain that is proved past `clear_gain` needs no second start.
+    """
     deviation, freedom = _start_deviation(starts)
-    noise = SERVER._replace(bias=start_bias(starts) if freedom else LARGE)
+    noise = SERVER._replace(bias=start_bias(starts) if freedom else clear_gain)
     return is_proved(gain, SERVER) and not is_proved(gain, noise) and math.log(gain.ratio) > HOPE * deviation
 
 

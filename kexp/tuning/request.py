@@ -58,7 +58,7 @@ FLAGS = {
 }
 # Blocks and keys. The tuning gets all the others.
 FOR_THE_RACE: tuple[str, ...] = ("engine", "workload", "objective", "timeout.start_s", "timing.max_rounds")
-FOR_THE_RACE += ("cases.concurrency", "cases.rate", "cases.speed", "timing.max_starts")
+FOR_THE_RACE += ("cases.concurrency", "cases.rate", "cases.speed", "timing.max_starts", "timing.clear_gain")
 FOR_THE_RACE += ("check.prompts", "check.seconds", "check.max_len", "check.task")
 FOR_BOTH = ("tracking", "seed", "dry_run")
 # A server's variables that say which GPUs it has, where its model comes from, and which tables it reads today.

@@ -34,8 +34,8 @@ LEVERS_SHARE, TABLES_SHARE = 0.65, 0.2  # of the budget. The tables' share comes
 CONFIG_S, ROUND_S = 100, 3  # until they are measured: a start of an 8B model takes 60 to 100 s
 THREADS = "OMP_NUM_THREADS"
 FAILED = "Today's server failed"
-RACE_STARTS = 4  # the two rivals, and today's server twice more, to see how its starts differ
-CLEAR_GAIN = 1.1 * UNMEASURED_STARTS  # a gain that a race can prove with no second start of today's server
+FURTHER_STARTS = 2  # of today's server, to see how its starts differ
+RACE_STARTS = 2 + FURTHER_STARTS
 
 
 class Effect(NamedTuple):
@@ -71,18 +71,19 @@ class Budget:
     def for_tables(self, found: Found) -> float:
         return max(self._left_s - RACE_STARTS * found.config_s, TABLES_SHARE * self.seconds)
 
-    def for_race(self, found: Found, has_tables: bool) -> dict[str, int]:
-        """Returns the race's `timing:`, with as many rounds and starts as the time should allow.
+    def for_race(self, found: Found, has_tables: bool) -> dict[str, float]:
+        """Returns the race's `timing:`, with as many rounds as the time should allow.
 
-        The race has no clock, since all would be wasted if it ended before every rival had been measured. Past the
-        budget, today's server starts again only for a gain that could not be proved otherwise.
+        The race has no clock and keeps all its starts, since all would be wasted if it ended before its verdict. But
+        if time is short, today's server starts again only for a gain that could not be proved otherwise.
         """
         servers = 4 if has_tables else 2
         first_s = servers * found.config_s
         spare_s = max(self._left_s - first_s, first_s / 2)
         rounds = max(2 * SEARCH_ROUNDS, int(spare_s / (servers * found.round_s)))
-        starts = 1 if first_s + spare_s > self._left_s and found.gain > CLEAR_GAIN else 1 + spare_s // found.config_s
-        return {"max_rounds": min(rounds, Method.max_rounds), "max_starts": min(int(starts), Method.max_starts)}
+        is_short = first_s + FURTHER_STARTS * found.config_s > self._left_s
+        clear_gain = UNMEASURED_STARTS if is_short else Method.clear_gain
+        return {"max_rounds": min(rounds, Method.max_rounds), "clear_gain": clear_gain}
 
     @property
     def _left_s(self) -> float:

@@ -120,7 +120,7 @@ def verify(
     moves: Sequence[Move],
     requirements: Sequence[TableRequirement],
     alone: Sequence[TableRequirement],
-    timing: Mapping[str, int],
+    timing: Mapping[str, float],
 ) -> tuple[BatchResult, Verification]:
     """Races today's server against one with these moves, and against those that also read the tables.
 

@@ -476,13 +476,13 @@ def test_no_server_starts_that_the_budget_would_cut_short(tune, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("budget_s", "gain", "round_s", "rounds", "starts"),
-    [(1000, 1.4, 2, 16, 4), (200, 1.4, 2, 16, 1), (200, 1.1, 2, 16, 2), (200, 1.4, 25, 6, 1), (600, 1.1, 25, 8, 4)],
+    ("budget_s", "round_s", "rounds", "clear_gain"),
+    [(1000, 2, 16, 1.5), (350, 2, 16, 1.2), (200, 2, 16, 1.2), (200, 25, 6, 1.2), (600, 25, 8, 1.5)],
 )
-def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, gain, round_s, rounds, starts, monkeypatch):
+def test_the_race_runs_over_only_for_what_its_verdict_needs(budget_s, round_s, rounds, clear_gain, monkeypatch):
     monkeypatch.setattr("kexp.tuning.search.time.monotonic", lambda: 0)
-    timing = Budget(budget_s, began=0).for_race(Found(config_s=100, round_s=round_s, gain=gain), has_tables=False)
-    assert timing == {"max_rounds": rounds, "max_starts": starts}
+    timing = Budget(budget_s, began=0).for_race(Found(config_s=100, round_s=round_s), has_tables=False)
+    assert timing == {"max_rounds": rounds, "clear_gain": clear_gain}
 
 
 def test_a_race_that_takes_longer_than_the_search_foretold_keeps_its_gain(tune, monkeypatch):

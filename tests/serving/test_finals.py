@@ -103,6 +103,18 @@ def test_with_no_second_start_only_a_gain_past_any_seen_between_starts_counts(sw
         assert seen.winners[0]["config"]["mode"] == winner and "No server was started twice" in seen.said
 
 
+@pytest.mark.parametrize(("clear_gain", "gain", "made"), [(1.5, 1.3, 3), (1.2, 1.3, 1), (1.2, 1.17, 3)])
+def test_a_gain_is_clear_at_once_or_gets_the_starts_that_prove_it(sweep, clear_gain, gain, made):
+    # After two starts that differ by 5%, Student's t allows a third to differ by 36%.
+    seen = sweep({"old": (100,), "new": (100 * gain,)}, f"timing.clear_gain={clear_gain}", starts=(1, 1.05, 1.02))
+    assert (seen.winners[0]["config"]["mode"], seen.starts) == ("new", {"old": made, "new": 1})
+
+
+def test_no_gain_is_clear_within_the_margin_of_one_start(cli):
+    path = write_yaml("sweep.yaml", engine=ENGINE, workload={"samples": 2}, space={"knobs": {"mode": ["a"]}})
+    assert "at least 1.2" in cli("run", path, "timing.clear_gain=1.1", expect=2).stderr
+
+
 def test_with_no_time_for_another_start_the_searchs_rounds_give_the_verdict(sweep, monkeypatch):
     monkeypatch.setattr(fleet.Fleet, "start_s", property(lambda _: 10**6, lambda *_: None), raising=False)
     for gain, winner in ((1.17, "old"), (1.4, "new")):

@@ -291,7 +291,7 @@ class ServingBench:
         if leader is incumbent or len(self._fleet.starts(incumbent.config, case)) >= self._experiment.method.max_starts:
             return False
         gain = stats.paired_gain(incumbent.samples_us, leader.samples_us)
-        return stats.needs_more_starts(gain, self._start_costs(case, trials))
+        return stats.needs_more_starts(gain, self._start_costs(case, trials), self._experiment.method.clear_gain)
 
     def _start_costs(self, case: Case, trials: Sequence[Trial]) -> list[list[float]]:
         """Returns, for each of these configs, the objective of each of its starts."""

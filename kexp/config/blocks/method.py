@@ -7,8 +7,10 @@ from kexp.core import events
 from kexp.core.experiment import Hardware, Method
 from kexp.core.fields import Fields
 from kexp.core.point import without_none
+from kexp.core.stats import UNMEASURED_STARTS
 
-TIMING_KEYS = ("cache", "warmup_rounds", "rounds", "max_rounds", "max_starts", "repeats", "average", "clock_mhz")
+SERVING_KEYS = ("max_rounds", "max_starts", "clear_gain")
+TIMING_KEYS = ("cache", "warmup_rounds", "rounds", "repeats", "average", "clock_mhz", *SERVING_KEYS)
 CHECK_KEYS = ("rtol", "atol", "compare", "stress", "prompts", "seconds", "max_len", "task")
 TIMEOUT_KEYS = ("compile_s", "derived_compile_s", "run_s", "start_s")
 AVERAGES = ("median", "mean", "none")
@@ -21,6 +23,8 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
     repeats = timing.integer("repeats") or 1
     if repeats > 1 and hardware.is_interpreter:
         events.note("timing.repeats is ignored in Triton's interpreter, whose times mean nothing")
+    if (clear_gain := timing.number("clear_gain") or Method.clear_gain) < UNMEASURED_STARTS:
+        raise timing.refuse("clear_gain", f"at least {UNMEASURED_STARTS}, the margin of a server that starts once")
     return Method(
         timing.choice("cache", ("cold", "warm")) == "cold",
         check.number("rtol", allow_zero=True),
@@ -37,6 +41,7 @@ def parse_method(root: Fields, hardware: Hardware) -> Method:
         check.text("stress"),
         timing.integer("max_rounds") or Method.max_rounds,
         timing.integer("max_starts") or Method.max_starts,
+        clear_gain,
         timeout.number("derived_compile_s") or math.inf,
     )
 
