@@ -174,9 +174,11 @@ def _warm_winner(request: TuneRequest, run: Run, race: Mapping[str, Any], verifi
     Such a start of vLLM keeps its Triton kernels in a folder where later starts, such as the user's, never look.
     """
     config = next((one.rival.config for one in verification.races if one.variant == verification.winner), None)
-    if config is None or config[KNOB] == UNTUNED or request.line.variable(vllm.TRITON_CACHE):
+    if config is None or config[KNOB] == UNTUNED:
         return verification
-    if vllm.COMPILED not in _log(run, config) or not (error := _start_alone(request, race, config)):
+    had_own_cache = not request.line.variable(vllm.TRITON_CACHE) and vllm.COMPILED in _log(run, config)
+    error = _start_alone(request, race, config) if had_own_cache else None
+    if not error:
         return verification
     others = [one for one in verification.races if one.rival.config != config]
     problems = [*verification.problems, f"The server with {KNOB}={config[KNOB]} failed to restart: {error}"]

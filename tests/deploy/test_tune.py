@@ -207,6 +207,7 @@ def test_a_winner_that_compiled_its_graphs_into_a_cache_of_its_own_starts_again(
 
 def test_a_winner_that_found_its_graphs_compiled_starts_once(tune_command, monkeypatch):
     monkeypatch.setenv("MOCK_VLLM", "compiles")
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     tune_command(DENSE, ["lora_stream=null"], "--enable-lora")
     assert script() == ([FOLDER], "--enable-lora") and len(Path("started.jsonl").read_text().splitlines()) == 2
 
